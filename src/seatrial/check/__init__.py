@@ -1,0 +1,1 @@
+"""What an upgrade changes (diff), and what that does to objects (check)."""

@@ -1,0 +1,1 @@
+"""Where CRDs and objects come from."""
