@@ -1,0 +1,1 @@
+"""Documents, field paths, findings and settings. No network and no processes."""

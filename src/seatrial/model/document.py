@@ -1,0 +1,91 @@
+"""A document: parsed data, and where it was written."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from seatrial.model.paths import FieldPath
+from seatrial.model.positions import line_offset
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A line of a file, or a cluster."""
+
+    file: str | None = None
+    line: int | None = None
+    cluster: str | None = None
+
+    def __str__(self) -> str:
+        if self.file is None:
+            return f"cluster:{self.cluster}"
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    def to_json(self) -> Json:
+        return {"cluster": self.cluster} if self.file is None else {"file": self.file, "line": self.line or 1}
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a document starts. It keeps the document's text, and looks up a field's line only when asked."""
+
+    start: Location
+    text: str = ""
+    within: FieldPath = ()
+
+    def locate(self, path: FieldPath = ()) -> Location:
+        """The line of `path`, or of its nearest ancestor that is written down."""
+        if not self.text or not (path or self.within):
+            return self.start
+        return Location(self.start.file, (self.start.line or 1) + line_offset(self.text, self.within + path))
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectRef:
+    api_version: str
+    kind: str
+    namespace: str | None
+    name: str | None
+
+    @classmethod
+    def of(cls, data: Json) -> "ObjectRef":
+        metadata = metadata_of(data)
+        namespace, name = metadata.get("namespace"), metadata.get("name") or metadata.get("generateName")
+        return cls(data["apiVersion"], data["kind"], str(namespace) if namespace else None, str(name) if name else None)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace + '/' if self.namespace else ''}{self.name or '(unnamed)'}"
+
+    def to_json(self) -> Json:
+        fields = {"apiVersion": self.api_version, "kind": self.kind, "namespace": self.namespace, "name": self.name}
+        return {key: value for key, value in fields.items() if value}
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    data: Any
+    origin: Origin
+
+    @property
+    def is_manifest(self) -> bool:
+        return is_manifest(self.data)
+
+
+def is_manifest(data: Any) -> bool:
+    return isinstance(data, dict) and isinstance(data.get("apiVersion"), str) and isinstance(data.get("kind"), str)
+
+
+def metadata_of(data: Json) -> Json:
+    return mapping(data.get("metadata"))
+
+
+def mapping(value: Any) -> Json:
+    """`value` if it is a mapping, and otherwise an empty one: for data that nothing has validated yet."""
+    return value if isinstance(value, dict) else {}
+
+
+def split_api_version(api_version: str) -> tuple[str, str]:
+    """The group, which is empty for the core group, and the version."""
+    group, _, version = api_version.rpartition("/")
+    return group, version

@@ -1,0 +1,17 @@
+"""Failures that are the user's to fix. The command line prints them without a traceback, and exits 2."""
+
+
+class SeatrialError(Exception):
+    """The command could not run. The message names the cause and, where there is one, the next step."""
+
+
+class InputError(SeatrialError):
+    """A file cannot be used as it is written."""
+
+    def __init__(self, file: str, line: int | None, cause: str) -> None:
+        super().__init__(f"{file}:{line}: {cause}" if line else f"{file}: {cause}")
+        self.file, self.line, self.cause = file, line, cause
+
+
+class LimitError(InputError):
+    """Input is past one of the limits in `seatrial.model.limits`."""

@@ -1,0 +1,137 @@
+"""Findings and reports: the one shape in which every command says what it judged."""
+
+import enum
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from seatrial.model.document import Json, Location, ObjectRef
+from seatrial.model.paths import FieldPath, format_path
+
+REPORT_FORMAT = 1
+
+
+class Severity(enum.StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
+
+    @property
+    def rank(self) -> int:
+        """Lower is graver."""
+        return list(Severity).index(self)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A kind of finding. `meaning` and `advice` are what `seatrial explain` prints."""
+
+    name: str
+    severity: Severity
+    meaning: str
+    advice: str
+    # Follows an object's name in a headline, as in "loses {path}".
+    predicate: str = ""
+
+    def finding(self, message: str, *, fix: str = "", severity: Severity | None = None, **details: Any) -> "Finding":
+        return Finding(
+            self.name, severity or self.severity, message, fix or self.advice, predicate=self.predicate, **details
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    rule: str
+    severity: Severity
+    message: str
+    fix: str
+    crd: str | None = None
+    version: str | None = None
+    path: FieldPath = ()
+    object: ObjectRef | None = None
+    location: Location | None = None
+    # Tells apart findings that agree in all else, such as two keywords of one field. It is part of the id only.
+    variant: str = ""
+    predicate: str = ""
+    # Further keys of the JSON form, such as `hits` and `owner`.
+    extra: Json = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        """Stable across runs and moved lines: it leaves out the line, the wording and the severity."""
+        subject = self.object.to_json() if self.object else None
+        # A CRD's file changes its name with every release; an object's file tells two overlays apart.
+        file = self.location.file if self.location and (self.object or not self.crd) else None
+        key = [self.rule, self.crd, self.version, format_path(self.path), subject, file, self.variant]
+        return hashlib.sha256(orjson.dumps(key)).hexdigest()[:12]
+
+    @property
+    def headline(self) -> str:
+        """Names the thing. `message` then says what happens to it, in words that suit every object with that cause."""
+        if self.object:
+            return f"{self.object} {self.says(self.path)}".strip()
+        return " ".join(filter(None, [self.crd, self.version, format_path(self.path)]))
+
+    def says(self, path: FieldPath) -> str:
+        if not self.predicate:
+            return format_path(path)
+        return self.predicate.replace("{path}", format_path(path)) if path else self.predicate.replace(" at {path}", "")
+
+    def to_json(self) -> Json:
+        fields = {
+            "id": self.id,
+            "rule": self.rule,
+            "severity": self.severity.value,
+            "crd": self.crd,
+            "version": self.version,
+            "path": format_path(self.path),
+            "object": self.object and self.object.to_json(),
+            "location": self.location and self.location.to_json(),
+            "message": self.message,
+            "fix": self.fix,
+        }
+        return {key: value for key, value in fields.items() if value} | self.extra
+
+
+@dataclass
+class Coverage:
+    """What was looked at, and what was not. The keys are camelCase nouns, such as `objects` and `otherKinds`."""
+
+    judged: dict[str, int] = field(default_factory=dict)
+    passed_over: dict[str, int] = field(default_factory=dict)
+    not_checked: list[str] = field(default_factory=list)
+    extra: Json = field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        return {"judged": self.judged, "passedOver": self.passed_over, "notChecked": self.not_checked} | self.extra
+
+
+@dataclass
+class Report:
+    findings: list[Finding]
+    coverage: Coverage = field(default_factory=Coverage)
+    # A command's other results, as further top-level keys of the JSON form.
+    extra: Json = field(default_factory=dict)
+    # The same results in a line each, for the formats that people read.
+    remarks: list[str] = field(default_factory=list)
+    # Findings that an exception covers, each with that exception in words. They count for nothing.
+    excepted: list[tuple[Finding, str]] = field(default_factory=list)
+
+    def reaches(self, threshold: Severity) -> bool:
+        return any(finding.severity.rank <= threshold.rank for finding in self.findings)
+
+    @property
+    def verdict(self) -> str:
+        if self.reaches(Severity.ERROR):
+            return "breaking"
+        return "review" if self.reaches(Severity.WARNING) else "compatible"
+
+    def to_json(self) -> Json:
+        return {
+            "format": REPORT_FORMAT,
+            "verdict": self.verdict,
+            "coverage": self.coverage.to_json(),
+            "findings": [finding.to_json() for finding in self.findings],
+        } | self.extra

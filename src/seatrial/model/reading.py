@@ -1,0 +1,71 @@
+"""The one place where a user's file becomes documents."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from seatrial.model import limits
+from seatrial.model.document import Document, is_manifest
+from seatrial.model.errors import InputError, LimitError
+from seatrial.model.json_reader import read_json
+from seatrial.model.yaml_reader import read_yaml
+
+TOO_LARGE = f"larger than the limit of {limits.FILE_BYTES // limits.MIB} MiB; split it"
+
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"').match
+_YAML_ONLY_LINE = re.compile(r"^(---|[ \t]*#)", re.MULTILINE).search
+
+
+def read_file(path: Path, name: str | None = None) -> str:
+    name = name or str(path)
+    try:
+        if path.stat().st_size > limits.FILE_BYTES:
+            raise LimitError(name, None, TOO_LARGE)
+        with path.open("rb") as stream:
+            return read_stream(stream, name)
+    except OSError as error:
+        raise InputError(name, None, f"cannot be read: {error.strerror}") from None
+
+
+def read_stream(stream: BinaryIO, name: str) -> str:
+    content = bytearray()
+    while chunk := stream.read(limits.MIB):
+        content += chunk
+        if len(content) > limits.FILE_BYTES:
+            raise LimitError(name, None, TOO_LARGE)
+    return decode(content, name)
+
+
+def decode(content: bytes | bytearray, name: str) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(name, line, "not UTF-8 or UTF-16 text; save it as UTF-8") from None
+
+
+def parse(text: str, name: str) -> Iterator[Document]:
+    """Yields the documents of a YAML or JSON text as kubectl reads them, with every List unpacked."""
+    is_json = _STARTS_AS_JSON(text) and not _YAML_ONLY_LINE(text)
+    for document in (read_json if is_json else read_yaml)(text, name):
+        yield from _unpack(document)
+
+
+def _unpack(document: Document) -> Iterator[Document]:
+    data, origin = document.data, document.origin
+    if isinstance(data, list) and data and all(map(is_manifest, data)):
+        items, within = data, origin.within
+    elif is_manifest(data) and data["kind"].endswith("List") and isinstance(data.get("items", ""), list | None):
+        # The API leaves the type out of the items of a typed list.
+        kind = data["kind"].removesuffix("List")
+        implied = {"apiVersion": data["apiVersion"], "kind": kind} if kind else {}
+        items = [implied | item if isinstance(item, dict) else item for item in data["items"] or []]
+        within = (*origin.within, "items")
+    else:
+        yield document
+        return
+    for index, item in enumerate(items):
+        yield from _unpack(Document(item, replace(origin, within=(*within, index))))

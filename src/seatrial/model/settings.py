@@ -1,0 +1,111 @@
+"""`seatrial.yaml`: other severities, and exceptions that someone owns and that expire."""
+
+from dataclasses import replace
+from datetime import date
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, StringConstraints, model_validator
+
+from seatrial.model.errors import SeatrialError
+from seatrial.model.findings import Finding, Report, Severity
+from seatrial.model.paths import overlaps, parse_path
+from seatrial.model.rules import rule_named
+from seatrial.model.text import count
+from seatrial.model.user_files import Strict
+
+
+def _known_rule(name: str) -> str:
+    try:
+        return rule_named(name).name
+    except SeatrialError as error:
+        raise ValueError(str(error)) from None
+
+
+def _field_path(text: str) -> str:
+    parse_path(text)
+    return text
+
+
+def _calendar_date(value: Any) -> date:
+    """pydantic alone would take a number as a Unix time."""
+    try:
+        return value if isinstance(value, date) else date.fromisoformat(value)
+    except (TypeError, ValueError):
+        raise ValueError("write the date as YYYY-MM-DD") from None
+
+
+RuleName = Annotated[str, AfterValidator(_known_rule)]
+Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Exemption(Strict):
+    """Covers each finding that agrees with every selector given."""
+
+    owner: Words
+    reason: Words
+    expires: Annotated[date, BeforeValidator(_calendar_date)]
+    id: Words | None = None
+    rule: RuleName | None = None
+    crd: Words | None = None
+    kind: Words | None = None
+    namespace: Words | None = None
+    name: Words | None = None
+    path: Annotated[Words, AfterValidator(_field_path)] | None = None
+
+    @model_validator(mode="after")
+    def _selects_something(self) -> Self:
+        if not (self.id or self.rule):
+            raise ValueError("an exception needs a rule, or the id of a finding")
+        return self
+
+    def covers(self, finding: Finding) -> bool:
+        subject = finding.object
+        pairs = (
+            (self.rule, finding.rule),
+            (self.crd, finding.crd),
+            (self.kind, subject and subject.kind),
+            (self.namespace, subject and subject.namespace),
+            (self.name, subject and subject.name),
+        )
+        path = parse_path(self.path or "")
+        return (
+            all(wanted in (None, actual) for wanted, actual in pairs)
+            and len(path) <= len(finding.path)
+            and overlaps(path, finding.path)
+            and (self.id is None or self.id == finding.id)
+        )
+
+    def __str__(self) -> str:
+        selectors = (self.rule, self.id, self.crd, self.kind, self.namespace, self.name, self.path)
+        return f"{' '.join(filter(None, selectors))} ({self.owner}, until {self.expires}: {self.reason})"
+
+
+class Settings(Strict):
+    api_version: Literal["seatrial.dev/v1"]
+    kind: Literal["Settings"]
+    severities: dict[RuleName, Severity] | None = None
+    exceptions: list[Exemption] | None = None
+
+    def apply(self, report: Report, today: date) -> Report:
+        """An exception holds through the day on which it expires. Every one is listed, used or not."""
+        severities = self.severities or {}
+        findings = [replace(one, severity=severities.get(one.rule, one.severity)) for one in report.findings]
+        listed, remarks, excepted = [], [], []
+        for exception in self.exceptions or []:
+            expired = exception.expires < today
+            covered = [] if expired else [finding for finding in findings if exception.covers(finding)]
+            if covered:
+                findings = [finding for finding in findings if not exception.covers(finding)]
+            status = "expired" if expired else "used" if covered else "unused"
+            effect = f"covers {count(len(covered), 'finding')}" if covered else f"is {status}"
+            remarks.append(f"Exception {effect}: {exception}")
+            excepted += [(finding, str(exception)) for finding in covered]
+            entry = exception.model_dump(mode="json", by_alias=True, exclude_none=True)
+            listed.append(entry | {"status": status, "findings": [finding.to_json() for finding in covered]})
+        return replace(
+            report,
+            findings=findings,
+            extra=report.extra | ({"exceptions": listed} if listed else {}),
+            remarks=report.remarks + remarks,
+            excepted=excepted,
+        )

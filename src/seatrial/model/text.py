@@ -1,0 +1,24 @@
+"""Small pieces of wording that many messages share."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def literal(value: Any, width: int = 80) -> str:
+    """A value of a schema as JSON. Never pass a value of a user's object: it may be a secret."""
+    return shorten(json.dumps(value, ensure_ascii=False, sort_keys=True), width)
+
+
+def listing(items: Iterable[str], most: int = 5) -> str:
+    names = list(items)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,64 @@
+"""Loads the files that users write for Seatrial, with a file and a line on every mistake."""
+
+import difflib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+from pydantic_core import ErrorDetails
+
+from seatrial.model.document import Document
+from seatrial.model.errors import InputError
+from seatrial.model.paths import FieldPath, format_path, has
+from seatrial.model.reading import parse, read_file
+
+
+class Strict(BaseModel):
+    """The base of every part of such a file: keys are camelCase, and an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, alias_generator=to_camel)
+
+
+Model = TypeVar("Model", bound=Strict)
+
+
+def load(path: Path, model: type[Model]) -> tuple[Model, Document]:
+    """The file's one document as `model`, and the document itself, which knows the lines."""
+    documents = list(parse(read_file(path), str(path)))
+    if len(documents) != 1:
+        line = documents[1].origin.start.line if documents else None
+        raise InputError(str(path), line, f"expected one document, found {len(documents)}")
+    return validate(documents[0], model), documents[0]
+
+
+def validate(document: Document, model: type[Model]) -> Model:
+    try:
+        return model.model_validate(document.data)
+    except ValidationError as error:
+        problems = error.errors(include_input=False)
+        # A misspelt key is also a missing one, and the spelling is the cause.
+        first = next((problem for problem in problems if problem["type"] == "extra_forbidden"), problems[0])
+        path = _written_path(document.data, first)
+        location = document.origin.locate(path)
+        raise InputError(location.file or "", location.line, _describe(first, path, problems)) from None
+
+
+def _written_path(data: Any, problem: ErrorDetails) -> FieldPath:
+    """pydantic's locations also name the members of unions, which are not in the file."""
+    path: FieldPath = ()
+    for step in problem["loc"]:
+        if has(data, (*path, step)):
+            path = (*path, step)
+    return path
+
+
+def _describe(problem: ErrorDetails, path: FieldPath, problems: list[ErrorDetails]) -> str:
+    if problem["type"] == "extra_forbidden":
+        missing = [str(other["loc"][-1]) for other in problems if other["type"] == "missing"]
+        close = difflib.get_close_matches(str(problem["loc"][-1]), missing, n=1)
+        return f"unknown key {format_path(path)}" + (f"; did you mean {close[0]}?" if close else "")
+    if problem["type"] == "missing":
+        return f"{format_path((*path, problem['loc'][-1]))} is missing"
+    cause = "expected a mapping" if problem["type"] == "model_type" else problem["msg"].removeprefix("Value error, ")
+    return f"{format_path(path)}: {cause}" if path else cause

@@ -1,0 +1,174 @@
+"""Builds documents from libyaml's event stream, with kubectl's rules for scalars, duplicate keys and merges.
+
+PyYAML's own loaders disagree with kubectl on about half of the edge cases, and take three times as long.
+"""
+
+import base64
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import orjson
+import yaml
+from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent, SequenceStartEvent
+from yaml.cyaml import CParser  # type: ignore[attr-defined]
+
+from seatrial.model import limits
+from seatrial.model.document import Document, Json, Location, Origin, is_manifest
+from seatrial.model.errors import InputError, LimitError
+from seatrial.model.nesting import TOO_DEEP, TOO_LONG, is_deeper
+from seatrial.model.scalars import key_text, plain_scalar
+
+_TYPED_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null"))
+
+
+def read_yaml(text: str, file: str) -> Iterator[Document]:
+    """Yields each document that is not empty. The items of a List come one by one, before the emptied List."""
+    builder = _Builder(text, file)
+    try:
+        yield from builder.documents()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise InputError(file, line, f"not valid YAML: {_explain(error, text)}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode()[: error.position].count(b"\n") + 1
+        raise InputError(file, line, f"not valid YAML: {error.reason}") from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+    if error.problem_mark and text[error.problem_mark.index : error.problem_mark.index + 1] == "\t":
+        return "a tab is used for indentation; use spaces"
+    if error.context and error.context_mark:
+        return f"{error.problem} ({error.context} that starts on line {error.context_mark.line + 1})"
+    return str(error.problem)
+
+
+class _Builder:
+    def __init__(self, text: str, file: str) -> None:
+        self._text, self._file = text, file
+        self._next: Callable[[], Any] = CParser(text).get_event
+        self._anchors: dict[str, Any] = {}
+        self._expanded_bytes = 0
+        self._last_index = 0  # where the current document passes the size limit
+        self._end: Any = None  # the mark at the end of the last finished collection
+
+    def documents(self) -> Iterator[Document]:
+        self._next()
+        while isinstance(self._next(), yaml.DocumentStartEvent):
+            self._anchors.clear()
+            first = self._next()
+            self._start(first)
+            data: Any = {}
+            if type(first) is MappingStartEvent:
+                yield from self._root(data)
+            else:
+                data = self._value(first, 1)
+            self._end = self._next().start_mark
+            if data is not None:
+                yield self._document(data, first)
+
+    def _root(self, data: Json) -> Iterator[Document]:
+        while type(key := self._next()) is not MappingEndEvent:
+            event = self._next() if type(key) is ScalarEvent and key.value == "items" else None
+            if event is None:
+                self._entry(data, key, 1)
+            elif type(event) is SequenceStartEvent and str(data.get("kind", "List")).endswith("List"):
+                yield from self._items(data.setdefault("items", []))
+            else:
+                data["items"] = self._value(event, 2)
+
+    def _items(self, leftover: list[Any]) -> Iterator[Document]:
+        """A List can hold a whole cluster, so its objects are never in memory together."""
+        while type(first := self._next()) is not SequenceEndEvent:
+            self._start(first)
+            item = self._value(first, 1)
+            if is_manifest(item) and type(first) is MappingStartEvent:
+                yield self._document(item, first)
+            else:
+                leftover.append(item)
+
+    def _start(self, first: Any) -> None:
+        self._last_index = first.start_mark.index + limits.DOCUMENT_CHARACTERS
+
+    def _document(self, data: Any, first: Any) -> Document:
+        start = first.start_mark
+        end = min(self._end.index, start.index + limits.DOCUMENT_CHARACTERS)
+        text = " " * min(start.column, limits.NESTING) + self._text[start.index : end]
+        return Document(data, Origin(Location(self._file, start.line + 1), text))
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind = type(event)
+        if kind is ScalarEvent:
+            value = self._scalar(event)
+        elif kind is AliasEvent:
+            return self._alias(event, depth)
+        elif depth > limits.NESTING:
+            raise LimitError(self._file, event.start_mark.line + 1, TOO_DEEP)
+        else:
+            value = self._mapping(depth) if kind is MappingStartEvent else self._sequence(depth)
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _mapping(self, depth: int) -> Json:
+        data: Json = {}
+        while type(key := self._next()) is not MappingEndEvent:
+            self._entry(data, key, depth)
+        self._end = key.end_mark
+        self._check_size(key)
+        return data
+
+    def _sequence(self, depth: int) -> list[Any]:
+        items = []
+        while type(event := self._next()) is not SequenceEndEvent:
+            self._check_size(event)
+            items.append(self._value(event, depth + 1))
+        return items
+
+    def _entry(self, data: Json, event: Any, depth: int) -> None:
+        self._check_size(event)
+        key = self._value(event, depth + 1)
+        value = self._value(self._next(), depth + 1)
+        if type(key) is not str:
+            try:
+                key = key_text(key)
+            except ValueError as error:
+                raise self._error(event, str(error)) from None
+        if key == "<<" and type(event) is ScalarEvent and not event.style:
+            for merged in reversed(value) if isinstance(value, list) else [value]:
+                if not isinstance(merged, dict):
+                    raise self._error(event, "<< takes a mapping, or a list of mappings")
+                data.update(merged)
+        else:
+            data[key] = value
+
+    def _scalar(self, event: Any) -> Any:
+        try:
+            if event.tag is None:
+                return event.value if event.style else plain_scalar(event.value)
+            if event.tag == "tag:yaml.org,2002:binary":
+                return base64.b64decode(event.value).decode(errors="replace")
+            return plain_scalar(event.value) if event.tag in _TYPED_TAGS else event.value
+        except ValueError as error:
+            raise self._error(event, str(error)) from None
+
+    def _alias(self, event: Any, depth: int) -> Any:
+        if event.anchor not in self._anchors:
+            raise self._error(
+                event, "an alias (*name) has no finished anchor (&name) before it; quote it if it is text"
+            )
+        encoded = orjson.dumps(self._anchors[event.anchor])
+        self._expanded_bytes += len(encoded)
+        if self._expanded_bytes > limits.ALIAS_EXPANSION_BYTES:
+            cause = f"aliases expand to more than the limit of {limits.ALIAS_EXPANSION_BYTES // limits.MIB} MiB"
+            raise LimitError(self._file, event.start_mark.line + 1, cause)
+        value = orjson.loads(encoded)
+        if is_deeper(value, limits.NESTING - depth + 1):
+            raise LimitError(self._file, event.start_mark.line + 1, TOO_DEEP)
+        return value
+
+    def _check_size(self, event: Any) -> None:
+        if event.start_mark.index > self._last_index:
+            raise LimitError(self._file, event.start_mark.line + 1, TOO_LONG)
+
+    def _error(self, event: Any, cause: str) -> InputError:
+        return InputError(self._file, event.start_mark.line + 1, cause)
