@@ -1,0 +1,167 @@
+"""An async client that pages, retries and renews its credentials."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import urlencode
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from seatrial.kube.connection import Connection, Credentials
+from seatrial.kube.reply import Reply, UnreachableError
+from seatrial.model.document import Json, metadata_of
+
+JSON = "application/json"
+MERGE_PATCH = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
+
+PAGE_SIZE = 500
+_PASSING_FAULTS = frozenset({500, 502, 503, 504})
+
+
+@dataclass(frozen=True)
+class Retries:
+    attempts: int = 6
+    first_delay: float = 0.2
+    longest_delay: float = 10.0
+
+    def delay(self, attempt: int, asked: float | None = None) -> float:
+        backoff = self.first_delay * 2.0**attempt * random.uniform(0.5, 1)
+        return min(max(backoff, asked or 0), self.longest_delay)
+
+
+NO_RETRIES = Retries(attempts=1)
+
+
+class Client:
+    """A 429 is always retried. Other faults are retried only where sending twice is harmless."""
+
+    def __init__(self, connection: Connection, retries: Retries | None = None, timeout: float = 90) -> None:
+        self.connection = connection
+        self._retries = retries or Retries()
+        self._timeout = aiohttp.ClientTimeout(total=timeout, sock_connect=10)
+        self._credentials: Credentials | None = None
+        self._renewing = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            timeout=self._timeout,
+            headers={"User-Agent": "seatrial"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            # The server sends one Warning header for each unknown field.
+            max_headers=32768,
+            max_field_size=65536,
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        content_type: str = JSON,
+        accept: str = JSON,
+        idempotent: bool | None = None,
+        retries: Retries | None = None,
+    ) -> Reply:
+        """Returns the server's last answer, whatever its status. Raises UnreachableError if none came."""
+        retries = retries or self._retries
+        repeatable = method == "GET" if idempotent is None else idempotent
+        url = URL(self.connection.server + path + (f"?{urlencode(params)}" if params else ""), encoded=True)
+        content = body if body is None or isinstance(body, bytes) else orjson.dumps(body)
+        headers = (("Accept", accept), ("Content-Type", content_type))
+        attempt = 0
+        while True:
+            is_last, asked = attempt + 1 >= retries.attempts, None
+            try:
+                reply = await self._send_authenticated(method, url, content, headers)
+            except (aiohttp.ClientError, TimeoutError) as error:
+                never_sent = isinstance(error, aiohttp.ClientConnectorError)
+                if is_last or isinstance(error, aiohttp.ClientSSLError) or not (repeatable or never_sent):
+                    raise UnreachableError(f"cluster {self.connection.name} did not answer: {_cause(error)}") from None
+            else:
+                if is_last or not (reply.status == 429 or (repeatable and reply.status in _PASSING_FAULTS)):
+                    return reply
+                asked = reply.retry_after
+            await asyncio.sleep(retries.delay(attempt, asked))
+            attempt += 1
+
+    async def get(self, path: str) -> Json:
+        return (await self.request("GET", path)).require(f"read {path}")
+
+    async def pages(
+        self, path: str, *, params: Mapping[str, str] | None = None, accept: str = JSON, limit: int = PAGE_SIZE
+    ) -> AsyncIterator[Json]:
+        """Yields each page of a list. After an expired continue token it resumes at the same key."""
+        query = {**(params or {}), "limit": str(limit)}
+        expiries = 0
+        while True:
+            reply = await self.request("GET", path, params=query, accept=accept)
+            token = metadata_of(reply.body).get("continue")
+            if reply.status == 410 and token and expiries < self._retries.attempts:
+                expiries += 1
+            else:
+                expiries = 0
+                yield reply.require(f"list {path}")
+            if not token:
+                return
+            query["continue"] = token
+
+    async def items(
+        self, path: str, *, params: Mapping[str, str] | None = None, accept: str = JSON, limit: int = PAGE_SIZE
+    ) -> AsyncIterator[Json]:
+        async for page in self.pages(path, params=params, accept=accept, limit=limit):
+            for item in page.get("items") or []:
+                yield item
+
+    async def _send_authenticated(
+        self, method: str, url: URL, content: bytes | None, headers: tuple[tuple[str, str], ...]
+    ) -> Reply:
+        credentials = self._credentials
+        if credentials is None or (credentials.expires and credentials.expires < time.time()):
+            credentials = await self._renew(credentials)
+        reply = await self._send(method, url, content, headers, credentials)
+        if reply.status == 401:
+            reply = await self._send(method, url, content, headers, await self._renew(credentials))
+        return reply
+
+    async def _renew(self, stale: Credentials | None) -> Credentials:
+        async with self._renewing:
+            if self._credentials is None or self._credentials is stale:
+                self._credentials = await asyncio.to_thread(self.connection.authenticate)
+            return self._credentials
+
+    async def _send(
+        self, method: str, url: URL, content: bytes | None, headers: tuple[tuple[str, str], ...], who: Credentials
+    ) -> Reply:
+        async with self._session.request(
+            method,
+            url,
+            data=content,
+            headers=headers + who.headers,
+            ssl=who.tls or True,
+            proxy=self.connection.proxy,
+            server_hostname=self.connection.tls_server_name if url.scheme == "https" else None,
+            allow_redirects=False,
+        ) as response:
+            wait = response.headers.get("Retry-After", "")
+            warnings = tuple(response.headers.getall("Warning", ()))
+            return Reply(response.status, await response.read(), warnings, float(wait) if wait.isdecimal() else None)
+
+
+def _cause(error: Exception) -> str:
+    # The text of a proxy's error holds the proxy's URL, and with it the password.
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"{error.status} {error.message}"
+    return str(error) or "timed out"

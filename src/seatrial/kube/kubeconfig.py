@@ -1,0 +1,141 @@
+"""Chooses a cluster as kubectl does: --kubeconfig, then the KUBECONFIG list, then ~/.kube/config, then the pod's own.
+
+The official loader takes the current context from the last file where kubectl takes it from the first, and ignores
+impersonation. So the files are merged here, and the loader only turns one user into credentials.
+"""
+
+import ipaddress
+import os
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+from seatrial.kube.connection import Connection
+from seatrial.kube.credentials import authenticate
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.document import Json, mapping
+from seatrial.model.errors import InputError, SeatrialError
+from seatrial.model.reading import parse, read_file
+from seatrial.model.text import listing
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+def connect(options: ClusterOptions) -> Connection:
+    config = _Merged(_files(options))
+    name = options.context or config.current_context
+    if name:
+        context = config.entry("context", name)
+        cluster = config.entry("cluster", context.get("cluster", ""))
+        user = config.entry("user", context["user"]) if context.get("user") else {}
+    else:
+        name, (context, cluster, user) = "in-cluster", _in_cluster()
+    server = str(cluster.get("server") or "").rstrip("/")
+    if not server:
+        raise SeatrialError(f"the cluster of context {name} has no server")
+    if "://" not in server:
+        server = f"https://{server}"
+    cluster |= {"server": server}
+    return Connection(
+        name=name,
+        server=server,
+        authenticate=partial(authenticate, name, cluster, user, _impersonation(user, options)),
+        namespace=options.namespace or context.get("namespace") or "default",
+        proxy=_proxy(cluster),
+        tls_server_name=cluster.get("tls-server-name"),
+    )
+
+
+def _files(options: ClusterOptions) -> list[Path]:
+    if options.kubeconfig:
+        return [Path(options.kubeconfig)]
+    listed = [Path(name) for name in os.environ.get("KUBECONFIG", "").split(os.pathsep) if name]
+    return [path for path in listed or [Path.home() / ".kube" / "config"] if path.exists()]
+
+
+class _Merged:
+    """The first file to name a thing wins."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.current_context = ""
+        self._entries: dict[str, dict[str, Json]] = {"context": {}, "cluster": {}, "user": {}}
+        for file in files:
+            for document in parse(read_file(file), str(file)):
+                if not isinstance(document.data, dict):
+                    raise InputError(str(file), document.origin.start.line, "not a kubeconfig file")
+                self._add(document.data, file.absolute().parent)
+
+    def _add(self, config: Json, folder: Path) -> None:
+        self.current_context = self.current_context or str(config.get("current-context") or "")
+        for kind, entries in self._entries.items():
+            for entry in map(mapping, config.get(f"{kind}s") or []):
+                entries.setdefault(str(entry.get("name")), _anchored(mapping(entry.get(kind)), folder))
+
+    def entry(self, kind: str, name: str) -> Json:
+        if name not in self._entries[kind]:
+            known = listing(self._entries[kind], most=10) or "none"
+            raise SeatrialError(f"the kubeconfig has no {kind} named {name!r} (it has: {known})")
+        return self._entries[kind][name]
+
+
+def _anchored(entry: Json, folder: Path) -> Json:
+    """Relative paths start at the file that holds them."""
+    entry = {key: value for key, value in entry.items() if value not in (None, "")}
+    entry |= {key: str(folder / entry[key]) for key in _FILE_KEYS if key in entry}
+    plugin = mapping(entry.get("exec"))
+    if "/" in plugin.get("command", ""):
+        entry["exec"] = plugin | {"command": str(folder / plugin["command"])}
+    return entry
+
+
+def _in_cluster() -> tuple[Json, Json, Json]:
+    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
+    if not (host and port and (SERVICE_ACCOUNT / "token").exists()):
+        raise SeatrialError("no cluster is selected: set KUBECONFIG or a current context, or pass --context")
+    namespace = SERVICE_ACCOUNT / "namespace"
+    return (
+        {"namespace": namespace.read_text().strip() if namespace.exists() else None},
+        {
+            "server": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+            "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
+        },
+        {"tokenFile": str(SERVICE_ACCOUNT / "token")},
+    )
+
+
+def _impersonation(user: Json, options: ClusterOptions) -> tuple[tuple[str, str], ...]:
+    headers = [
+        ("Impersonate-User", options.impersonate_user or user.get("as")),
+        ("Impersonate-Uid", user.get("as-uid")),
+    ]
+    headers += [("Impersonate-Group", group) for group in options.impersonate_groups or user.get("as-groups") or []]
+    for key, values in mapping(user.get("as-user-extra")).items():
+        headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+    return tuple((name, str(value)) for name, value in headers if value)
+
+
+def _proxy(cluster: Json) -> str | None:
+    proxy = cluster.get("proxy-url") or _proxy_from_environment(cluster["server"])
+    if not proxy:
+        return None
+    if proxy.startswith("socks"):
+        raise SeatrialError("SOCKS proxies are not supported: run `kubectl proxy`, and use its address as the server")
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _proxy_from_environment(server: str) -> str | None:
+    """Go's rules, which go beyond Python's: loopback is never proxied, and NO_PROXY may hold address ranges."""
+    url, proxies = urlsplit(server), getproxies_environment()
+    if url.hostname == "localhost" or proxy_bypass_environment(url.netloc, proxies):
+        return None
+    ranges = ["127.0.0.0/8", "::1", *proxies.get("no", "").split(",")]
+    return None if any(_is_within(url.hostname or "", entry.strip()) for entry in ranges) else proxies.get(url.scheme)
+
+
+def _is_within(host: str, network: str) -> bool:
+    try:
+        return ipaddress.ip_address(host) in ipaddress.ip_network(network, strict=False)
+    except ValueError:
+        return False

@@ -1,0 +1,52 @@
+"""What an API server answered."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import orjson
+
+from seatrial.model.document import Json, mapping
+from seatrial.model.errors import SeatrialError
+from seatrial.model.text import shorten
+
+
+@dataclass(frozen=True, repr=False)
+class Reply:
+    status: int
+    content: bytes
+    warnings: tuple[str, ...] = ()
+    retry_after: float | None = None
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @cached_property
+    def body(self) -> Json:
+        """The JSON of a success, or the Status of a failure. A proxy's error page becomes a Status too."""
+        try:
+            return mapping(orjson.loads(self.content))
+        except orjson.JSONDecodeError:
+            if self.ok:
+                raise SeatrialError("the server's answer is not JSON; is it a Kubernetes API server?") from None
+            return {"message": shorten(self.content.decode(errors="replace").strip(), 200)}
+
+    @property
+    def message(self) -> str:
+        return str(self.body.get("message") or f"HTTP {self.status}")
+
+    def require(self, action: str) -> Json:
+        """The body of a success. `action` completes "could not ..." in the error for anything else."""
+        if not self.ok:
+            raise ApiError(f"could not {action}: {self.message}", self)
+        return self.body
+
+
+class ApiError(SeatrialError):
+    def __init__(self, message: str, reply: Reply) -> None:
+        super().__init__(message)
+        self.reply = reply
+
+
+class UnreachableError(SeatrialError):
+    """No answer came. A write may or may not have landed."""

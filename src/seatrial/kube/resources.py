@@ -1,0 +1,35 @@
+"""The URL paths of resources."""
+
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from seatrial.model.crd import Crd
+
+
+@dataclass(frozen=True)
+class Resource:
+    group: str
+    version: str
+    plural: str
+
+    @classmethod
+    def of(cls, crd: Crd, version: str) -> "Resource":
+        return cls(crd.group, version, crd.plural)
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
+    def path(self, namespace: str | None = None, name: str | None = None, subresource: str | None = None) -> str:
+        steps = ["apis", self.group] if self.group else ["api"]
+        steps += [
+            self.version,
+            *(["namespaces", namespace] if namespace else []),
+            self.plural,
+            name or "",
+            subresource or "",
+        ]
+        return "".join(f"/{quote(step, safe='')}" for step in steps if step)
+
+
+CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions")
