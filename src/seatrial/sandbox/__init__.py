@@ -1,0 +1,1 @@
+"""A private kube-apiserver, and the questions that are put to it."""

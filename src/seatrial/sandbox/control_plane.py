@@ -1,0 +1,174 @@
+"""Starts etcd and kube-apiserver, private to this user, and removes every trace of them afterwards."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+import ssl
+import subprocess
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import orjson
+
+from seatrial.kube.client import NO_RETRIES, Client
+from seatrial.kube.connection import Connection, Credentials
+from seatrial.kube.reply import UnreachableError
+from seatrial.kube.waiting import wait_until
+from seatrial.model.errors import SeatrialError
+from seatrial.programs.group import ProcessGroup
+from seatrial.programs.scratch import private_folder
+from seatrial.sandbox.binaries import Binaries
+
+# etcd wants a port even in the name of a Unix socket, which it makes in its working folder.
+_ETCD_SOCKET, _PEER_SOCKET = "etcd:1", "peer:2"
+_ETCD_FLAGS = (
+    "--data-dir=etcd",
+    f"--listen-client-urls=unix://{_ETCD_SOCKET}",
+    f"--advertise-client-urls=unix://{_ETCD_SOCKET}",
+    f"--listen-peer-urls=unix://{_PEER_SOCKET}",
+    f"--initial-advertise-peer-urls=unix://{_PEER_SOCKET}",
+    f"--initial-cluster=default=unix://{_PEER_SOCKET}",
+    "--unsafe-no-fsync",
+    "--heartbeat-interval=10",
+    "--election-timeout=50",
+    f"--quota-backend-bytes={8 * 1024**3}",
+)
+_SERVER_FLAGS = (
+    f"--etcd-servers=unix://{_ETCD_SOCKET}",
+    "--bind-address=127.0.0.1",
+    "--advertise-address=127.0.0.1",
+    "--endpoint-reconciler-type=none",
+    "--service-cluster-ip-range=10.0.0.0/24",
+    "--cert-dir=.",
+    "--token-auth-file=tokens",
+    "--anonymous-auth=false",
+    "--profiling=false",
+    "--service-account-issuer=seatrial",
+    "--service-account-key-file=apiserver.key",
+    "--service-account-signing-key-file=apiserver.key",
+)
+# The server's own controllers never become ready without these groups.
+_NEEDED_GROUPS = ("apiextensions", "apiregistration", "coordination", "discovery", "networking", "node", "storage")
+# Halves the time to start. With no admission, a namespace need not exist and no webhook is ever called.
+CUSTOM_RESOURCES_ONLY = (
+    "--runtime-config=api/all=false,api/v1=true," + ",".join(f"{group}.k8s.io/v1=true" for group in _NEEDED_GROUPS),
+    "--admission-control=AlwaysAdmit",
+    "--watch-cache=false",
+    "--enable-priority-and-fairness=false",
+)
+# Nothing of the user's environment reaches the servers: ETCD_* would reconfigure one, a proxy the other.
+_ENVIRONMENT = {"GOGC": "400", "GOMEMLIMIT": "1536MiB"}
+_PORT_ATTEMPTS = 5
+
+
+class ControlPlane:
+    """The processes are starting when you get one, so do other work first, and then await `client`."""
+
+    def __init__(
+        self,
+        binaries: Binaries,
+        flags: Sequence[str],
+        folder: Path,
+        group: ProcessGroup,
+        stack: contextlib.AsyncExitStack,
+    ) -> None:
+        self.folder = folder
+        self.certificate, self.key = folder / "apiserver.crt", folder / "apiserver.key"
+        self.etcd_socket = folder / _ETCD_SOCKET
+        self._binaries, self._flags, self._group, self._stack = binaries, flags, group, stack
+        self._token = secrets.token_hex()
+        self._client: Client | None = None
+        self._connecting = asyncio.Lock()
+        (folder / "tokens").write_text(f"{self._token},seatrial,1,system:masters\n")
+        self._etcd = self._start(binaries.etcd, _ETCD_FLAGS)
+        self._start_server()
+
+    async def client(self) -> Client:
+        """Waits until the server is ready."""
+        async with self._connecting:
+            if self._client is None:
+                attempts = 1
+                while (client := await self._await_server()) is None:
+                    if attempts == _PORT_ATTEMPTS:
+                        raise self._failure(self._binaries.apiserver)
+                    attempts += 1
+                    self._start_server()
+                self._client = client
+        return self._client
+
+    def write_kubeconfig(self) -> Path:
+        """For other programs. It lies in the private folder."""
+        cluster = {"server": self._address, "certificate-authority": str(self.certificate)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "sandbox",
+            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "sandbox"}}],
+            "clusters": [{"name": "sandbox", "cluster": cluster}],
+            "users": [{"name": "sandbox", "user": {"token": self._token}}],
+        }
+        path = self.folder / "kubeconfig"
+        path.write_bytes(orjson.dumps(config))
+        return path
+
+    def _start(self, program: Path, flags: Sequence[str]) -> subprocess.Popen[bytes]:
+        self._log(program).write_bytes(b"")
+        return self._group.start([program, *flags], cwd=self.folder, log=self._log(program), env=_ENVIRONMENT)
+
+    def _start_server(self) -> None:
+        port = free_port()
+        self._address = f"https://127.0.0.1:{port}"
+        self._server = self._start(self._binaries.apiserver, [*_SERVER_FLAGS, *self._flags, f"--secure-port={port}"])
+
+    async def _await_server(self) -> Client | None:
+        """None means that another program took the port between our choosing it and the server's binding it."""
+        connection = Connection("sandbox", self._address, self._credentials)
+        client = await self._stack.enter_async_context(Client(connection))
+
+        async def is_ready_or_gone() -> bool:
+            if self._etcd.poll() is not None:
+                raise self._failure(self._binaries.etcd)
+            if self._server.poll() is not None:
+                return True
+            # The key is written after the certificate, so the certificate is whole once the key is there.
+            if not self.key.exists():
+                return False
+            with contextlib.suppress(UnreachableError):
+                return (await client.request("GET", "/readyz", retries=NO_RETRIES)).ok
+            return False
+
+        await wait_until(is_ready_or_gone, "the sandbox to start")
+        if self._server.poll() is None:
+            return client
+        if "address already in use" in self._log(self._binaries.apiserver).read_text(errors="replace"):
+            return None
+        raise self._failure(self._binaries.apiserver)
+
+    def _credentials(self) -> Credentials:
+        tls = ssl.create_default_context(cafile=self.certificate)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return Credentials((("Authorization", f"Bearer {self._token}"),), tls)
+
+    def _log(self, program: Path) -> Path:
+        return self.folder / f"{program.name}.log"
+
+    def _failure(self, program: Path) -> SeatrialError:
+        last_lines = self._log(program).read_text(errors="replace").strip().splitlines()[-5:]
+        return SeatrialError(f"the sandbox did not start: {program} exited, saying:\n" + "\n".join(last_lines))
+
+
+@contextlib.asynccontextmanager
+async def control_plane(
+    binaries: Binaries, flags: Sequence[str] = CUSTOM_RESOURCES_ONLY
+) -> AsyncIterator[ControlPlane]:
+    """With `flags=()` the server has every built-in API and the usual admission plugins."""
+    with private_folder() as folder, ProcessGroup() as group:
+        async with contextlib.AsyncExitStack() as stack:
+            yield ControlPlane(binaries, flags, folder, group, stack)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
