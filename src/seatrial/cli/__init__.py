@@ -1,0 +1,1 @@
+"""The command line. It parses, draws and exits; the logic lives below."""

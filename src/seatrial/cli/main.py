@@ -1,0 +1,78 @@
+"""The entry point. Exit status: 0 fine; 1 a finding or a refusal; 2 could not run, a crash included."""
+
+import importlib
+import os
+import pkgutil
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from seatrial.cli import commands
+from seatrial.model.errors import SeatrialError
+from seatrial.output.escaping import terminal
+
+COULD_NOT_RUN = 2
+
+
+class _Commands(click.Group):
+    """Imports a command's module only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = getattr(importlib.import_module(f"{commands.__name__}.{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # click would exit 1, which here means "breaking".
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(COULD_NOT_RUN)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="seatrial")
+def seatrial() -> None:
+    """Prove that a Kubernetes operator upgrade is safe, then carry it out.
+
+    Start with: seatrial check OLD NEW --resources PATH
+    """
+
+
+def main() -> NoReturn:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, _interrupt)
+    try:
+        sys.exit(seatrial.main(prog_name="seatrial", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("seatrial: interrupted", err=True)
+    except Exception as error:
+        _report(error)
+    sys.exit(COULD_NOT_RUN)
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """Unwinds as Ctrl-C does, so that every clean-up runs."""
+    raise KeyboardInterrupt
+
+
+def _report(error: BaseException) -> None:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, SeatrialError | OSError):
+        message = str(error)
+    else:
+        message = f"internal error, please report it: {type(error).__name__}: {error}\nSEATRIAL_DEBUG=1 shows where."
+    if os.environ.get("SEATRIAL_DEBUG"):
+        sys.excepthook(type(error), error, error.__traceback__)
+    click.echo("seatrial: " + "\n".join(map(terminal, message.split("\n"))), err=True)

@@ -1,0 +1,37 @@
+"""Runs a command's coroutine so that an ending signal cancels it, and every clean-up still runs."""
+
+import signal
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run_async(work: Coroutine[Any, Any, Result]) -> Result:
+    import asyncio
+
+    async def guarded() -> Result:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+
+        def cancel(*_: object) -> None:
+            # A first signal waits for the next await; a second one also breaks into a blocking read.
+            if task.cancelling():
+                raise KeyboardInterrupt
+            task.cancel()
+            loop.call_soon_threadsafe(lambda: None)
+
+        for ending in before:
+            signal.signal(ending, cancel)
+        return await work
+
+    before = {ending: signal.getsignal(ending) for ending in _ENDING if signal.getsignal(ending) is not signal.SIG_IGN}
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    finally:
+        for ending, handler in before.items():
+            signal.signal(ending, handler)

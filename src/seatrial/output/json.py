@@ -1,0 +1,16 @@
+"""For programs. Readers ignore keys and rules that they do not know."""
+
+import json
+from typing import Any
+
+from seatrial.model.findings import Report
+from seatrial.output.view import View
+
+
+def render(report: Report, view: View) -> str:
+    return dump(report.to_json())
+
+
+def dump(data: Any) -> str:
+    """ASCII only, so that it is also safe to print on a terminal."""
+    return json.dumps(data, indent=2) + "\n"

@@ -1,0 +1,41 @@
+"""JUnit XML: one case for each finding, which fails if the finding fails the run."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from seatrial.model.findings import Finding, Report
+from seatrial.output.entries import closing_lines, in_full, tally
+from seatrial.output.escaping import terminal
+from seatrial.output.view import View
+
+
+def render(report: Report, view: View) -> str:
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="seatrial")
+    # A report with no case at all reads as a broken job in some systems.
+    summary = SubElement(suite, "testcase", classname="seatrial", name="coverage")
+    SubElement(summary, "system-out").text = _text([f"{report.verdict}: {tally(report)}", *closing_lines(report)])
+    for finding in report.findings:
+        case, body = _case(suite, finding), _text([str(finding.location or ""), *in_full(finding).split("\n")])
+        if view.fail_on and finding.severity.rank <= view.fail_on.rank:
+            SubElement(case, "failure", type=finding.rule, message=terminal(finding.message)).text = body
+        else:
+            SubElement(case, "system-out").text = f"{finding.severity}: {body}"
+    for finding, exception in report.excepted:
+        SubElement(_case(suite, finding), "skipped", message=terminal(exception))
+    for attribute, pattern in (("tests", "testcase"), ("failures", "*/failure"), ("skipped", "*/skipped")):
+        suite.set(attribute, str(len(suite.findall(pattern))))
+    indent(root)
+    return tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]
+
+
+def _case(suite: Element, finding: Finding) -> Element:
+    classname = finding.extra.get("group") or finding.crd or "seatrial"
+    name = f"{finding.rule}: {finding.headline} ({finding.id})"
+    case = SubElement(suite, "testcase", classname=terminal(classname), name=terminal(name))
+    if finding.location and finding.location.file:
+        case.attrib |= {"file": terminal(finding.location.file), "line": str(finding.location.line or 1)}
+    return case
+
+
+def _text(lines: list[str]) -> str:
+    return "\n".join(terminal(line) for line in lines if line)

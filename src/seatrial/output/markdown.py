@@ -1,0 +1,47 @@
+"""For a comment on a pull request."""
+
+from collections.abc import Iterator
+
+from seatrial.model.findings import Report
+from seatrial.output.entries import Entry, closing_lines, left_out, sections, tally
+from seatrial.output.escaping import markdown, markdown_code
+from seatrial.output.view import View
+
+# GitHub refuses a comment of more than 65,536 characters.
+_MOST_CHARACTERS = 55_000
+_PLACES_SHOWN = 10
+
+
+def render(report: Report, view: View) -> str:
+    blocks = [f"## Seatrial: {report.verdict}", f"{tally(report).capitalize()}."]
+    hidden: list[Entry] = []
+    size = 0
+    grouped = sections(report.findings)
+    for name, entries in grouped.items():
+        heading = [f"### {markdown(name) or 'Everyone'}"] if any(grouped) else []
+        for entry in entries:
+            block = "\n".join(_entry(entry, view))
+            size += len(block) + len(name) + 8
+            if size > _MOST_CHARACTERS and not view.verbose:
+                hidden.append(entry)
+            else:
+                blocks += [*heading, block]
+                heading = []
+    if hidden:
+        blocks.append(f"{markdown(left_out(hidden))} `--verbose` shows them.")
+    return "\n\n".join([*blocks, "---", *map(markdown, closing_lines(report))]) + "\n"
+
+
+def _entry(entry: Entry, view: View) -> Iterator[str]:
+    yield f"- **{markdown(entry.headline or entry.effects[0].rule)}**"
+    for effect in entry.effects:
+        yield f"  - {effect.severity} `{effect.rule}`: {markdown(effect.message)}"
+    if entry.effects[0].fix:
+        yield f"  - Next: {markdown(entry.effects[0].fix)}"
+    shown = entry.places if view.verbose else entry.places[:_PLACES_SHOWN]
+    for place in shown:
+        if place.location:
+            subject = markdown(str(place.object or place.headline)) if len(entry.places) > 1 else ""
+            yield f"  - {markdown_code(str(place.location))} {subject}".rstrip()
+    if len(shown) < len(entry.places):
+        yield f"  - and {len(entry.places) - len(shown):,} more"
