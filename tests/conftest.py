@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cluster import running_cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_real_cluster(tmp_path_factory):
+    """No test can reach the developer's cluster or Helm repositories by default."""
+    home = tmp_path_factory.mktemp("configuration")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", str(home / "no-kubeconfig"))
+        patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+        patch.setenv("no_proxy", ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("no_proxy")])))
+        for purpose in ("CONFIG", "CACHE", "DATA"):
+            patch.setenv(f"HELM_{purpose}_HOME", str(home / f"helm-{purpose.lower()}"))
+        patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Shared by all tests, so give each test's CRDs an API group of their own."""
+    with running_cluster() as running:
+        yield running
