@@ -17,11 +17,13 @@ def run_async(work: Coroutine[Any, Any, Result]) -> Result:
         assert task
 
         def cancel(*_: object) -> None:
-            # A first signal waits for the next await; a second one also breaks into a blocking read.
             if task.cancelling():
                 raise KeyboardInterrupt
             task.cancel()
-            loop.call_soon_threadsafe(lambda: None)
+            # Cancelling waits for the next await. If none comes, as in a blocking read, the alarm breaks in.
+            signal.signal(signal.SIGALRM, cancel)
+            signal.alarm(1)
+            loop.call_soon_threadsafe(signal.alarm, 0)
 
         for ending in before:
             signal.signal(ending, cancel)

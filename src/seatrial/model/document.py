@@ -33,6 +33,8 @@ class Origin:
     start: Location
     text: str = ""
     within: FieldPath = ()
+    # The chart or overlay that rendered the document, since two of them can share one file.
+    rendered_by: str = ""
 
     def locate(self, path: FieldPath = ()) -> Location:
         """The line of `path`, or of its nearest ancestor that is written down."""

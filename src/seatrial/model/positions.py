@@ -40,8 +40,8 @@ def _outline(text: str) -> _Node:
         parser.get_event()
         parser.get_event()
         _fill(parser, parser.get_event(), root)
-    except yaml.YAMLError:
-        pass  # JSON that is not YAML, such as a key of over 1,024 characters: the lines before it still hold.
+    except (yaml.YAMLError, ValueError, RecursionError):
+        pass  # A template, or JSON that is not YAML. The lines before the fault still hold.
     return root
 
 

@@ -1,0 +1,84 @@
+"""Who writes a live object, at which version, and with what manifest: read from its metadata."""
+
+from typing import Any
+
+import orjson
+
+from seatrial.model.document import Json, is_manifest, mapping, metadata_of, split_api_version
+
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def managed_entries(data: Json) -> list[Json]:
+    entries = metadata_of(data).get("managedFields")
+    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+
+
+def version_of(typed: Json) -> str:
+    """Of an object, or of one entry of its managedFields."""
+    return split_api_version(str(typed.get("apiVersion")))[1]
+
+
+def last_applied(data: Json) -> Json | None:
+    """The manifest of the last client-side apply."""
+    try:
+        manifest = orjson.loads(mapping(metadata_of(data).get("annotations")).get(LAST_APPLIED, "null"))
+    except orjson.JSONDecodeError:
+        return None
+    return manifest if is_manifest(manifest) and manifest["kind"] == data["kind"] else None
+
+
+def owner_versions(data: Json) -> dict[str, str]:
+    """The versions in which someone keeps this object's manifest, each with that someone's name.
+
+    Controllers write status and finalizers at versions of their own, and are upgraded with the CRD: they do not count.
+    """
+    writers = [entry for entry in managed_entries(data) if not entry.get("subresource") and _content(entry)]
+    owners = {version_of(e): str(e.get("manager")) for e in writers if e.get("operation") == "Apply"}
+    if manifest := last_applied(data):
+        owners.setdefault(version_of(manifest), "kubectl apply")
+    if owners or not writers:
+        return owners
+    # Helm 3 and scripts create and update. Whoever wrote most of it is the owner, at the version of its last write.
+    manager = max(writers, key=lambda entry: len(orjson.dumps(_content(entry)))).get("manager")
+    latest = max((e for e in writers if e.get("manager") == manager), key=lambda entry: str(entry.get("time")))
+    return {version_of(latest): str(manager)}
+
+
+def applied_by(entry: Json, data: Json) -> Json:
+    """The part of `data` that one managedFields entry owns: what its manager would apply again."""
+    identity = {"apiVersion": data["apiVersion"], "kind": data["kind"]}
+    return mapping(_owned(mapping(entry.get("fieldsV1")), data)) | identity
+
+
+def _content(entry: Json) -> Json:
+    fields = mapping(entry.get("fieldsV1"))
+    return {key: value for key, value in fields.items() if key not in ("f:metadata", "f:status")}
+
+
+def _owned(fields: Json, value: Any) -> Any:
+    if not fields:
+        return value
+    if isinstance(value, dict):
+        return {key: _owned(mapping(fields[f"f:{key}"]), item) for key, item in value.items() if f"f:{key}" in fields}
+    if isinstance(value, list):
+        return _owned_items(fields, value)
+    return value
+
+
+def _owned_items(fields: Json, items: list[Any]) -> list[Any]:
+    """`v:` names an item of a set by its value, and `k:` an item of a list map by its keys."""
+    members = {(name[:2], _canonical(orjson.loads(name[2:]))): name for name in fields if name[:2] in ("k:", "v:")}
+    key_names = next((orjson.loads(key) for prefix, key in members if prefix == "k:"), None)
+    owned = []
+    for item in items:
+        keys = {name: item[name] for name in key_names if name in item} if key_names and isinstance(item, dict) else {}
+        if ("v:", _canonical(item)) in members:
+            owned.append(item)
+        elif name := members.get(("k:", _canonical(keys))):
+            owned.append(keys | _owned(mapping(fields[name]), item))
+    return owned
+
+
+def _canonical(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)

@@ -1,0 +1,85 @@
+"""Turns a chart's name into a chart on disk."""
+
+import hashlib
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from seatrial.model.document import mapping
+from seatrial.model.errors import SeatrialError
+from seatrial.model.paths import ANY, find
+from seatrial.model.reading import parse, read_file
+from seatrial.programs.run import run
+from seatrial.sources.spec import Source, without_credentials
+from seatrial.sources.web import download, is_loopback
+
+_DIGEST = "sha256:"
+
+
+def helm(source: Source, *arguments: str) -> bytes:
+    try:
+        return run("helm", *arguments, doing=f"render {source}")
+    except SeatrialError as error:
+        raise SeatrialError(without_credentials(str(error))) from None
+
+
+def fetch_chart(source: Source, scratch: Path) -> Path:
+    digest = source.version if source.version.startswith(_DIGEST) else ""
+    if source.target.startswith("oci://"):
+        return _pull_from_registry(source, digest, scratch)
+    chart = Path(source.target)
+    if chart.exists():
+        if source.version and not (digest and chart.is_file()):
+            _require_version(source, chart)
+    elif source.target.startswith((".", "/")) or "/" not in source.target:
+        raise SeatrialError(f"{source}: no such chart on disk; a published one is repo/name, https://... or oci://...")
+    else:
+        chart = _pull_from_repository(source, digest, scratch)
+    if digest and _DIGEST + hashlib.sha256(chart.read_bytes()).hexdigest() != digest:
+        raise SeatrialError(f"{source}: the chart's archive does not have this digest")
+    return chart
+
+
+def _require_version(source: Source, chart: Path) -> None:
+    """Helm ignores --version for a chart on disk, and would render one that the user did not ask for."""
+    described = next(parse(helm(source, "show", "chart", "--", str(chart)).decode(), source.name)).data
+    if str(described["version"]).removeprefix("v") != source.version.removeprefix("v"):
+        raise SeatrialError(f"{source}: the chart on disk is version {described['version']}")
+
+
+def _pull_from_registry(source: Source, digest: str, scratch: Path) -> Path:
+    reference, version = (f"{source.target}@{digest}", "") if digest else (source.target, source.version)
+    try:
+        return _pull(source, reference, version, scratch)
+    except SeatrialError as error:
+        # As with Docker, a registry on this machine may speak plain HTTP.
+        if is_loopback(urlsplit(source.target).hostname) and "HTTP response to HTTPS client" in str(error):
+            return _pull(source, reference, version, scratch, "--plain-http")
+        raise
+
+
+def _pull_from_repository(source: Source, digest: str, scratch: Path) -> Path:
+    repository, _, name = source.target.rpartition("/")
+    if source.target.endswith(".tgz"):
+        return _pull(source, source.target, "", scratch)
+    version = _version_with_digest(source, repository, name) if digest else source.version
+    if "://" in repository:
+        return _pull(source, name, version, scratch, f"--repo={repository}")
+    return _pull(source, source.target, version, scratch)
+
+
+def _version_with_digest(source: Source, repository: str, name: str) -> str:
+    if "://" in repository:
+        index = download(f"{repository}/index.yaml")
+    else:
+        cache = helm(source, "env", "HELM_REPOSITORY_CACHE").decode().strip()
+        index = read_file(Path(cache, f"{repository}-index.yaml"))
+    for document in parse(index, f"the index of {source}"):
+        for _, entry in find(document.data, ("entries", name, ANY)):
+            if str(mapping(entry).get("digest")).removeprefix(_DIGEST) == source.version.removeprefix(_DIGEST):
+                return str(entry.get("version"))
+    raise SeatrialError(f"{source}: the repository lists no version with this digest")
+
+
+def _pull(source: Source, reference: str, version: str, scratch: Path, *flags: str) -> Path:
+    helm(source, "pull", f"--destination={scratch}", f"--version={version}", *flags, "--", reference)
+    return next(scratch.iterdir())

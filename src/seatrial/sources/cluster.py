@@ -1,0 +1,69 @@
+"""Reads CRDs and their objects from a cluster. It sends nothing but GET."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+
+from seatrial.kube.client import Client
+from seatrial.kube.kubeconfig import connect
+from seatrial.kube.resources import CRDS, Resource
+from seatrial.model.crd import Crd, Delivery
+from seatrial.model.document import Document, Json, Location, Origin, mapping, metadata_of
+from seatrial.model.errors import SeatrialError
+from seatrial.model.ownership import owner_versions
+from seatrial.sources.spec import Source, SourceOptions
+
+_ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_PARALLEL_READS = 4
+
+
+def client_for(source: Source, options: SourceOptions) -> Client:
+    return Client(connect(replace(options.cluster, context=source.target or options.cluster.context)))
+
+
+async def server_version(client: Client) -> str:
+    return str((await client.get("/version")).get("gitVersion"))
+
+
+async def read_crds(client: Client, is_wanted: Callable[[str], bool]) -> dict[str, Crd]:
+    """`is_wanted` gets a CRD's name. A cluster's CRDs can run to hundreds of megabytes, so names are listed first."""
+    names = [item["metadata"]["name"] async for item in client.items(CRDS.path(), accept=_ONLY_METADATA)]
+    turn = asyncio.Semaphore(_PARALLEL_READS)
+
+    async def read(name: str) -> Crd:
+        async with turn:
+            data = await client.get(CRDS.path(name=name))
+        # Helm marks what a release manages, and what it installs from crds/ it does not manage.
+        is_managed = "meta.helm.sh/release-name" in mapping(metadata_of(data).get("annotations"))
+        return Crd.read(_document(client, data), Delivery.TEMPLATE if is_managed else Delivery.UNKNOWN)
+
+    async with asyncio.TaskGroup() as group:
+        tasks = {name: group.create_task(read(name)) for name in names if is_wanted(name)}
+    return {name: task.result() for name, task in tasks.items()}
+
+
+async def read_objects(
+    client: Client, live: Crd, known: Crd, namespace: str | None
+) -> AsyncIterator[tuple[Document, bool]]:
+    """Each object at the storage version; then again, marked True, at any other version that its owner applies.
+
+    A read shows only the fields of the version that was asked for, so neither view is enough by itself.
+    """
+    versions = [version for version in live.served_versions if version in known.served_versions]
+    if not versions:
+        if not live.served_versions:
+            return
+        raise SeatrialError(f"cluster {client.connection.name} serves no version of {live.name} that OLD serves")
+    applied: set[str] = set()
+    for version in versions:
+        is_first = version == versions[0]
+        if is_first or version in applied:
+            async for data in client.items(Resource.of(live, version).path(namespace if live.namespaced else None)):
+                owners = owner_versions(data)
+                applied |= owners.keys()
+                if is_first or version in owners:
+                    yield _document(client, data), not is_first
+
+
+def _document(client: Client, data: Json) -> Document:
+    return Document(data, Origin(Location(cluster=client.connection.name)))

@@ -1,0 +1,53 @@
+"""Renders a chart with the user's own helm, which contacts no cluster for that."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from seatrial.model.crd import Delivery
+from seatrial.model.document import Document, ObjectRef, mapping, metadata_of
+from seatrial.model.reading import decode, parse, read_file
+from seatrial.sources.authored import origin_in
+from seatrial.sources.charts import fetch_chart, helm
+from seatrial.sources.spec import Source, SourceOptions
+
+_HEADER = re.compile(r"^---\r?\n# Source: [^/\n]*/(.*)\n", re.MULTILINE)
+
+
+def render_chart(source: Source, options: SourceOptions) -> Iterator[tuple[Document, Delivery]]:
+    flags = [f"--values={file}" for file in source.values.files]
+    flags += [f"--set={assignment}" for assignment in source.values.assignments]
+    flags += [f"--api-versions={version}" for version in options.api_versions]
+    flags += [f"--kube-version={options.kube_version}"] if options.kube_version else []
+    with tempfile.TemporaryDirectory(prefix="seatrial-chart-") as scratch:
+        chart = fetch_chart(source, Path(scratch))
+        # Files in crds/ often carry `# Source:` comments of their own, so only a second run tells the two apart.
+        templated, everything = (
+            decode(helm(source, "template", "--skip-tests", *flags, *more, "--", str(chart)), source.name)
+            for more in ([], ["--include-crds"])
+        )
+    managed = set()
+    for document in _documents(templated, source, chart):
+        managed.add(ObjectRef.of(document.data))
+        is_hook = "helm.sh/hook" in mapping(metadata_of(document.data).get("annotations"))
+        yield document, Delivery.UNKNOWN if is_hook else Delivery.TEMPLATE
+    for document in _documents(everything, source, chart, only_crds_folder=True):
+        if ObjectRef.of(document.data) not in managed:
+            yield document, Delivery.CRDS_FOLDER
+
+
+def _documents(output: str, source: Source, chart: Path, only_crds_folder: bool = False) -> Iterator[Document]:
+    _, *parts = _HEADER.split(output)
+    file = ""
+    for named, text in zip(parts[::2], parts[1::2], strict=True):
+        if not only_crds_folder or "crds/" in named:
+            file = named
+        for document in parse(text, f"{source}/{file or named}"):
+            if not document.is_manifest:
+                continue
+            origin = replace(document.origin, rendered_by=source.name)
+            if (chart / file).is_file():
+                origin = origin_in(read_file(chart / file), str(chart / file), document.data, source.name)
+            yield Document(document.data, origin)

@@ -1,0 +1,57 @@
+"""Builds an overlay with the user's own kustomize, or with the one inside kubectl."""
+
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+
+from seatrial.model.document import Document, Location, Origin, mapping, metadata_of
+from seatrial.model.errors import SeatrialError
+from seatrial.model.reading import decode, parse, read_file
+from seatrial.programs.run import run
+from seatrial.sources.authored import origin_in
+from seatrial.sources.spec import Source
+from seatrial.sources.tree import KUSTOMIZATIONS
+
+_ORIGIN = "config.kubernetes.io/origin"
+
+
+def build_overlay(source: Source) -> Iterator[Document]:
+    kustomization = next((path for name in KUSTOMIZATIONS if (path := Path(source.target, name)).is_file()), None)
+    if kustomization is None:
+        raise SeatrialError(f"{source}: {source.target} is not a folder with a kustomization.yaml")
+    command = (
+        ("kubectl", "kustomize")
+        if shutil.which("kubectl") and not shutil.which("kustomize")
+        else ("kustomize", "build")
+    )
+    with tempfile.TemporaryDirectory(prefix="seatrial-overlay-") as scratch:
+        # An overlay of ours around the user's asks for origins, and leaves their files as they are.
+        wrapper = Path(scratch).resolve()
+        resources = [os.path.relpath(kustomization.parent.resolve(), wrapper)]
+        settings = {"resources": resources, "buildMetadata": ["originAnnotations"]}
+        (wrapper / "kustomization.yaml").write_bytes(orjson.dumps(settings))
+        output = run(*command, str(wrapper), doing=f"build {source}")
+    read = functools.lru_cache(maxsize=1)(read_file)
+    for document in parse(decode(output, source.name), source.name):
+        file = _take_origin(document, wrapper)
+        if file is None:
+            yield Document(document.data, Origin(Location(str(kustomization), 1), rendered_by=source.name))
+        else:
+            name = str(file) if kustomization.is_absolute() else os.path.relpath(file)
+            yield Document(document.data, origin_in(read(file), name, document.data, source.name))
+
+
+def _take_origin(document: Document, wrapper: Path) -> Path | None:
+    """The local file that an object came from. A generated or remote object has none."""
+    annotations = mapping(metadata_of(document.data).get("annotations"))
+    for origin in parse(str(annotations.pop(_ORIGIN, "")), "an origin annotation"):
+        described = mapping(origin.data)
+        file = Path(os.path.normpath(wrapper / str(described.get("path"))))
+        if "repo" not in described and file.is_file():
+            return file
+    return None

@@ -1,0 +1,83 @@
+"""Streams the objects of some CRDs from the user's sources."""
+
+import enum
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Document, metadata_of, split_api_version
+from seatrial.model.errors import SeatrialError
+from seatrial.model.ownership import last_applied
+from seatrial.model.release import Scan
+from seatrial.model.text import listing
+from seatrial.sources import cluster
+from seatrial.sources.files import read_manifests
+from seatrial.sources.spec import Form, Source, SourceOptions
+
+
+class Role(enum.Enum):
+    MANIFEST = enum.auto()
+    # As a cluster holds it, read from there or from a dump.
+    LIVE = enum.auto()
+    # Further sights of a live object: at another version that its owner applies, and its last-applied manifest.
+    OWNER_VIEW = enum.auto()
+    LAST_APPLIED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    document: Document
+    crd: Crd
+    role: Role
+
+
+async def read_objects(
+    sources: Sequence[Source], crds: Sequence[Crd], options: SourceOptions, scan: Scan
+) -> AsyncIterator[Found]:
+    """Of two CRDs with one kind, the first counts. Finding nothing is an error: it would pass for "safe"."""
+    by_kind = {(crd.group, crd.kind): crd for crd in reversed(crds)}
+    is_conclusive = False
+    for source in sources:
+        if source.form is Form.CLUSTER:
+            is_conclusive = True
+            async for found in _from_cluster(source, crds, options):
+                yield found
+            continue
+        anything, unrendered_before = False, len(scan.unrendered)
+        for document, _ in read_manifests(source, options, scan):
+            anything = True
+            crd = by_kind.get((split_api_version(document.data["apiVersion"])[0], document.data["kind"]))
+            if crd is None:
+                scan.passed_over["otherKinds"] += 1
+                continue
+            is_conclusive = True
+            is_dump = {"uid", "resourceVersion"} <= metadata_of(document.data).keys()
+            for found in _live(document, crd) if is_dump else [Found(document, crd, Role.MANIFEST)]:
+                yield found
+        if not anything and not any(part.kinds for part in scan.unrendered[unrendered_before:]):
+            raise SeatrialError(f"no Kubernetes objects found in {source}")
+    kinds = sorted({crd.kind for crd in crds})
+    if not is_conclusive and not any(part.kinds.intersection(kinds) for part in scan.unrendered):
+        raise SeatrialError(f"no objects of these CRDs ({listing(kinds)}) found in {listing(map(str, sources))}")
+
+
+async def _from_cluster(source: Source, crds: Sequence[Crd], options: SourceOptions) -> AsyncIterator[Found]:
+    known = {crd.name: crd for crd in reversed(crds)}
+    async with cluster.client_for(source, options) as client:
+        installed = await cluster.read_crds(client, known.__contains__)
+        if not installed:
+            raise SeatrialError(f"cluster {client.connection.name} has none of these CRDs: {listing(sorted(known))}")
+        for name, live in installed.items():
+            async for document, is_view in cluster.read_objects(client, live, known[name], options.cluster.namespace):
+                for found in (
+                    [Found(document, known[name], Role.OWNER_VIEW)] if is_view else _live(document, known[name])
+                ):
+                    yield found
+
+
+def _live(document: Document, crd: Crd) -> Iterator[Found]:
+    yield Found(document, crd, Role.LIVE)
+    if manifest := last_applied(document.data):
+        live = metadata_of(document.data)
+        metadata = metadata_of(manifest) | {key: live[key] for key in ("name", "namespace") if key in live}
+        yield Found(replace(document, data=manifest | {"metadata": metadata}), crd, Role.LAST_APPLIED)

@@ -1,0 +1,109 @@
+"""The forms in which a user names a source."""
+
+import enum
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.errors import SeatrialError
+
+
+class Form(enum.Enum):
+    PATH = enum.auto()
+    STDIN = enum.auto()
+    URL = enum.auto()
+    GIT = enum.auto()
+    HELM = enum.auto()
+    KUSTOMIZE = enum.auto()
+    CLUSTER = enum.auto()
+
+
+@dataclass(frozen=True)
+class ChartValues:
+    files: tuple[str, ...] = ()
+    assignments: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.assignments)
+
+
+@dataclass(frozen=True)
+class Source:
+    form: Form
+    # As the user typed it, less any credentials.
+    name: str
+    # The path, URL, chart or context.
+    target: str = ""
+    # A git revision, or a chart's version or digest.
+    version: str = ""
+    values: ChartValues = field(default_factory=ChartValues, repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    cluster: ClusterOptions = field(default_factory=ClusterOptions)
+    # API groups, which may hold `*`. None given means all.
+    groups: tuple[str, ...] = ()
+    # What a chart is told about the cluster that it is rendered for.
+    kube_version: str | None = None
+    api_versions: tuple[str, ...] = ()
+
+
+def parse_source(text: str, values: ChartValues | None = None) -> Source:
+    name = without_credentials(text)
+    prefix, colon, rest = text.partition(":")
+    if text == "-":
+        return Source(Form.STDIN, "<stdin>")
+    if not text or "\0" in text:
+        raise SeatrialError("a source is empty, or holds a NUL; is a variable in the command not set?")
+    match prefix if colon else "":
+        case "http" | "https":
+            return Source(Form.URL, name, text)
+        case "cluster":
+            return Source(Form.CLUSTER, name, rest)
+        case "kustomize":
+            return Source(Form.KUSTOMIZE, name, rest or ".")
+        case "git":
+            revision, colon, path = rest.partition(":")
+            if not (revision and colon):
+                raise SeatrialError(f"{name}: write a git source as git:REF:PATH, such as git:v1.2.0:config/crd")
+            return Source(Form.GIT, name, path, revision)
+        case "helm":
+            versioned = re.fullmatch(r"(.*)@([^@/]+)", rest)
+            chart, version = versioned.groups() if versioned else (rest, "")
+            if not chart:
+                raise SeatrialError(f"{name}: write a chart as helm:CHART or helm:CHART@VERSION")
+            return Source(Form.HELM, name, chart, version, values or ChartValues())
+        case "oci":
+            raise SeatrialError(f"{name}: write a chart as helm:{name}")
+    return Source(Form.PATH, text, text)
+
+
+def source_in_file(written: Any, folder: Path) -> Source:
+    """A source as a file in `folder` names it: text, or `{helm: CHART, version: V, values: [FILE], set: [K=V]}`."""
+    if isinstance(written, dict):
+        lists = [written.get("values", []), written.get("set", [])]
+        if written.keys() - {"helm", "version", "values", "set"} or not all(isinstance(one, list) for one in lists):
+            raise SeatrialError("a chart takes the keys helm and version, and the lists values and set")
+        if not all(isinstance(one, str) for one in (written.get("helm"), written.get("version", ""), *lists[0])):
+            raise SeatrialError("helm, version and each of values must be text; quote a version such as 2.0")
+        values = ChartValues(tuple(str(folder / file) for file in lists[0]), tuple(map(str, lists[1])))
+        version = f"@{written['version']}" if written.get("version") else ""
+        source = parse_source(f"helm:{written['helm']}{version}", values)
+    else:
+        source = parse_source(str(written))
+    if source.form is Form.PATH:
+        return parse_source(str(folder / source.target))
+    if source.form is Form.KUSTOMIZE or (source.form is Form.HELM and (folder / source.target).exists()):
+        return replace(source, target=str(folder / source.target))
+    return source
+
+
+def without_credentials(text: str) -> str:
+    """Drops the user, the password and the query, which may hold a token, from each URL in `text`."""
+    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
