@@ -115,6 +115,9 @@ class Crd:
     def version_path(self, version: str) -> FieldPath:
         return ("spec", "versions", list(self.versions).index(version))
 
+    def schema_path(self, version: str) -> FieldPath:
+        return (*self.version_path(version), "schema", "openAPIV3Schema")
+
     def locate(self, *path: str | int) -> Location:
         return self.origin.locate(path)
 

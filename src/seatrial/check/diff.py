@@ -1,0 +1,17 @@
+"""`diff`: what changed in the CRDs, and what that could break."""
+
+from collections.abc import Iterable
+
+from seatrial.check.summary import NEVER_CHECKED, report_on
+from seatrial.model.findings import Coverage, Finding, Report
+from seatrial.model.release import Release
+from seatrial.schema.releases import compare_releases
+
+
+def diff(old: Release, new: Release) -> Report:
+    return diff_report(old, new, (difference.finding for difference in compare_releases(old, new)))
+
+
+def diff_report(old: Release, new: Release, findings: Iterable[Finding]) -> Report:
+    not_checked = ["your objects, and whether a real server accepts the CRDs (seatrial check)", *NEVER_CHECKED]
+    return report_on(old, new, findings, Coverage(not_checked=not_checked))

@@ -1,0 +1,49 @@
+"""The parts of a report that `diff` and `check` share."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from seatrial.model.crd import KIND
+from seatrial.model.findings import Coverage, Finding, Report
+from seatrial.model.paths import format_path
+from seatrial.model.release import Release, Scan
+from seatrial.model.rules.crds import ROLLBACK_BLOCKED
+from seatrial.model.rules.objects import UNRENDERED
+from seatrial.model.text import listing
+
+NEVER_CHECKED = ["admission webhooks and policies", "the operator's behaviour"]
+
+
+def report_on(old: Release, new: Release, findings: Iterable[Finding], coverage: Coverage) -> Report:
+    everything = [*findings, *unrendered(old.scan, {KIND}), *unrendered(new.scan, {KIND})]
+    unique = {finding.id: finding for finding in reversed(everything)}
+    coverage.judged = {"crds": len(old.crds.keys() | new.crds.keys())} | coverage.judged
+    coverage.passed_over = dict(
+        sorted((old.scan.passed_over + new.scan.passed_over + Counter(coverage.passed_over)).items())
+    )
+    blocked = sorted({str(finding.crd) for finding in everything if finding.rule == ROLLBACK_BLOCKED.name})
+    remark = f"refused for {listing(blocked)}" if blocked else "the old CRDs can be applied again"
+    return Report(
+        sorted(unique.values(), key=_reading_order),
+        coverage,
+        extra={"rollback": {"possible": not blocked, "blockedBy": blocked}},
+        remarks=[f"Rollback: {remark}."],
+    )
+
+
+def unrendered(scan: Scan, affected_kinds: set[str]) -> Iterable[Finding]:
+    seen: Counter[str | None] = Counter()
+    for part in scan.unrendered:
+        if kinds := sorted(part.kinds & affected_kinds):
+            seen[part.location.file] += 1
+            message = f"{part.what} names the kind {listing(kinds)}, and cannot be judged as it is written."
+            yield UNRENDERED.finding(
+                message, fix=part.remedy, location=part.location, variant=str(seen[part.location.file])
+            )
+
+
+def _reading_order(finding: Finding) -> tuple[object, ...]:
+    place = finding.location
+    where = (place.file or "", place.line or 0) if place and finding.object else ("", 0)
+    subject = finding.crd or "", str(finding.object), finding.version or "", format_path(finding.path)
+    return finding.severity.rank, finding.object is not None, where, subject, finding.rule, finding.variant

@@ -1,0 +1,88 @@
+"""Compares the schemas of two CRDs: each version with itself, and what is stored with what will be stored."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from seatrial.model.crd import Crd
+from seatrial.model.findings import Severity
+from seatrial.model.paths import FieldPath, overlaps
+from seatrial.model.rules.crds import VERSIONS_DIFFER
+from seatrial.schema.claims import Change, Effect
+from seatrial.schema.difference import Difference
+from seatrial.schema.rules import judge
+from seatrial.schema.walk import NodeChange, changes
+
+
+def compare_schemas(old: Crd, new: Crd) -> list[Difference]:
+    found = [
+        _difference(new, version, version, node, change)
+        for version in new.versions
+        if version in old.stored_versions or (version in old.served_versions and version in new.served_versions)
+        for node, change in _judged(old, version, new, version)
+    ]
+    for stored in old.stored_versions:
+        if stored != new.storage_version:
+            known = {_essence(one) for one in found if one.finding.version == new.storage_version}
+            found += [one for one in _across(old, stored, new) if _essence(one) not in known]
+    return found + list(_versions_differ(old, new, found))
+
+
+def _judged(old: Crd, before: str, new: Crd, after: str) -> Iterator[tuple[NodeChange, Change]]:
+    for node in changes(old.schema(before), new.schema(after)):
+        for change in judge(node):
+            yield node, change
+
+
+def _across(old: Crd, stored: str, new: Crd) -> Iterator[Difference]:
+    target = new.storage_version
+    for node, change in _judged(old, stored, new, target):
+        if change.effect not in (Effect.REFUSES, Effect.DROPS, Effect.DEFAULTS):
+            continue
+        context, severity = f"Objects stored at {stored} move to {target}.", change.severity
+        if new.has_webhook:
+            context = f"This compares {stored} with {target}, and the conversion webhook may make up for it."
+            severity = severity or Severity.WARNING
+        elif change.effect is Effect.REFUSES and stored in new.served_versions:
+            context = f"That holds for writes at {target}, the new storage version; {stored} is still served."
+            severity = severity or Severity.WARNING
+        yield _difference(new, stored, target, node, replace(change, severity=severity), context)
+
+
+def _versions_differ(old: Crd, new: Crd, found: list[Difference]) -> Iterator[Difference]:
+    """A field that storage never had is old news, and one that it has just lost is reported already."""
+    reported = [one.finding.path for one in found if one.effect is Effect.DROPS]
+    for version in new.served_versions:
+        was_converted = old.has_webhook and version in old.served_versions
+        known = reported + ([path for path, _, _ in _dropped_on_write(old, version)] if version in old.versions else [])
+        for path, node, change in _dropped_on_write(new, version):
+            if not any(len(other) <= len(path) and overlaps(other, path) for other in known):
+                message = f"The storage version, {new.storage_version}, cannot hold this, so every write drops it."
+                severity = Severity.ERROR if was_converted else None
+                differs = replace(change, rule=VERSIONS_DIFFER, message=message, severity=severity)
+                yield _difference(new, version, version, node, differs)
+
+
+def _dropped_on_write(crd: Crd, version: str) -> Iterator[tuple[FieldPath, NodeChange, Change]]:
+    if version != crd.storage_version and not crd.has_webhook:
+        for node, change in _judged(crd, version, crd, crd.storage_version):
+            if change.effect is Effect.DROPS:
+                yield node.path, node, change
+
+
+def _difference(new: Crd, before: str, after: str, node: NodeChange, change: Change, context: str = "") -> Difference:
+    finding = change.rule.finding(
+        f"{change.message}{'' if change.message.endswith('.') or not context else '.'} {context}".strip(),
+        severity=change.severity,
+        crd=new.name,
+        version=after,
+        path=node.path + change.below,
+        location=new.origin.locate((*new.schema_path(after), *node.written_at, change.keyword)),
+        variant=" ".join(filter(None, [before if before != after else "", change.keyword, change.detail])),
+        extra={"fromVersion": before} if before != after else {},
+    )
+    return Difference(finding, change.effect, before, node, change)
+
+
+def _essence(difference: Difference) -> tuple[object, ...]:
+    assert difference.change
+    return difference.finding.rule, difference.finding.path, difference.change.keyword, difference.change.detail

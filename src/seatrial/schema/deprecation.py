@@ -1,0 +1,72 @@
+"""Reads in a description that a field is deprecated, or no longer does anything."""
+
+import re
+from typing import Any
+
+from seatrial.model.document import Json
+from seatrial.model.text import shorten
+from seatrial.schema import nodes
+from seatrial.schema.walk import NodeChange
+
+_DEPRECATED, _IGNORED = 1, 2
+
+_HINT = re.compile(r"deprecat|ignor|support|longer|effect|obsolete|unused|any ?more|removed|no-op", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n\s*\n")
+_SAYS_DEPRECATED = re.compile(
+    r"^\W*(?:deprecated|obsolete)\b(?! (?!in\b|since\b|as\b|use\b|please\b|and\b|field\b|this\b|will\b|see\b)\w)"
+    r"|(?<!not )(?<!the )\bdeprecated\s*[:)\]]|(?-i:\bDEPRECATED\b|\bDeprecated[:,.])"
+    r"|\b(?:is|are|was|been|being|now|considered) (?:now )?(?:deprecated|obsolete)\b"
+    r"|\bwill be (?:removed|deprecated) in\b.*\b(?:release|version|v?\d)",
+    re.IGNORECASE,
+)
+_SAYS_GONE = re.compile(
+    r"\bno longer (?:supported|used|honou?red|ha(?:s|ve) an(?:y)? effect|works?|read|functional)\b"
+    r"|\bnot (?:supported|used) any ?(?:more|longer)\b|^\W*(?:ignored|unsupported|unused|not supported)\W*(?:[:.]|$)",
+    re.IGNORECASE,
+)
+# These words are common in descriptions of working fields, so the field itself must be their subject.
+_ITSELF = (
+    r"(?:\bth(?:is|ese|e) (?:field|option|property|setting|section|value|flag|parameter)s?|\bit|^this|\band|\b{}\W?)"
+)
+_DOES_NOTHING = (
+    r" (?:(?:is|are|will be) (?:now |always |currently |silently )?(?:ignored|unsupported|not supported|unused|a no-op)"
+    r"|(?:now )?(?:has|have|will have) no effect)\b"
+    r"(?! (?:for|on|in (?!v?\d|this (?:release|version))|with|by (?!the (?:operator|controller))|except|during))"
+)
+_CONDITION = re.compile(
+    r"\b(?:if|when|unless|otherwise|where|while|until|only|once|in (?:that|which|this) case)\b", re.I
+)
+
+
+def new_notice(node: NodeChange) -> str | None:
+    """The sentence that makes things worse than the old description did: a deprecated field can become ignored."""
+    name = next((step for step in reversed(node.path) if isinstance(step, str)), "")
+    level, sentence = _gravest(str(node.new.get("description", "")), name)
+    if level and level > _gravest(str(node.old.get("description", "")), name)[0]:
+        return shorten(sentence, 240)
+    return None
+
+
+def concerns(notice: str, node: Json, value: Any) -> bool:
+    """A notice that names some of a field's allowed values, and not the field, is about those values alone."""
+    allowed = [one for one in nodes.sequence(node.get("enum")) if isinstance(one, str) and one]
+    subject = re.split(r"deprecated|no longer|not supported", notice, maxsplit=1, flags=re.IGNORECASE)[0]
+    named = [one for one in allowed if re.search(rf"(?<![\w-]){re.escape(one)}(?![\w-])", subject)]
+    return not named or value in named
+
+
+def _gravest(description: str, name: str) -> tuple[int, str]:
+    if not _HINT.search(description):
+        return 0, ""
+    sentences = [" ".join(sentence.split()) for sentence in _SENTENCE_END.split(description)]
+    return max(((_level(sentence, name), sentence) for sentence in sentences), key=lambda pair: pair[0])
+
+
+def _level(sentence: str, name: str) -> int:
+    if not _HINT.search(sentence):
+        return 0
+    if not _CONDITION.search(sentence) and (
+        _SAYS_GONE.search(sentence) or re.search(_ITSELF.format(re.escape(name)) + _DOES_NOTHING, sentence, re.I)
+    ):
+        return _IGNORED
+    return _DEPRECATED if _SAYS_DEPRECATED.search(sentence) else 0

@@ -1,0 +1,78 @@
+"""allOf, anyOf, oneOf and not."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from seatrial.model.document import Json, mapping
+from seatrial.model.rules.schema import COMBINATION_CHANGED
+from seatrial.schema import nodes
+from seatrial.schema.claims import Change, Effect, claims, loosened
+from seatrial.schema.walk import NodeChange
+
+_UNORDERED = frozenset({"allOf", "anyOf", "oneOf", "enum", "required"})
+# Generators write this beside int-or-string, where it adds nothing.
+_EITHER_TYPE = [{"type": "integer"}, {"type": "string"}]
+
+
+@claims(*nodes.COMBINATIONS)
+def combination_changed(node: NodeChange) -> Iterator[Change]:
+    for keyword in nodes.COMBINATIONS:
+        before, after = _branches(node.old, keyword), _branches(node.new, keyword)
+        if before == after or not node.shared_types:
+            continue
+        if not after or _accepts_more(node, keyword, before, after):
+            yield loosened(f"{keyword} accepts more.", keyword)
+        else:
+            message = f"{keyword} is {'changed' if before else 'new'}, and can refuse what was accepted."
+            yield Change(COMBINATION_CHANGED, message, Effect.REFUSES, keyword)
+
+
+def _accepts_more(node: NodeChange, keyword: str, before: list[bytes], after: list[bytes]) -> bool:
+    if keyword == "allOf":
+        return set(after) <= set(before)
+    if not before or not set(before) <= set(after) or keyword == "not":
+        return False
+    # A further branch of oneOf refuses an object that also fits an old one, unless it needs a field that none can have.
+    added = [orjson.loads(branch) for branch in after if after.count(branch) > before.count(branch)]
+    return keyword == "anyOf" or all(_needs_new_field(node, branch) for branch in added)
+
+
+def _needs_new_field(node: NodeChange, branch: Json) -> bool:
+    return any(
+        nodes.field(node.old, name) is None and "default" not in (nodes.field(node.new, name) or {})
+        for name in nodes.required(branch)
+    )
+
+
+def _branches(node: Json, keyword: str) -> list[bytes]:
+    written = [node[keyword]] if keyword == "not" and keyword in node else nodes.sequence(node.get(keyword))
+    if written in (_EITHER_TYPE, _EITHER_TYPE[::-1]):
+        return []
+    return sorted(_encoded(_canonical(mapping(branch))) for branch in written if branch != {"anyOf": _EITHER_TYPE})
+
+
+def _canonical(schema: Json) -> Json:
+    """Without what does not matter: the order of sets, and properties that are named but not checked."""
+    result: Json = {}
+    for key, value in schema.items():
+        if key == "properties":
+            checked = {name: _canonical(mapping(child)) for name, child in mapping(value).items()}
+            value = {name: child for name, child in checked.items() if child}
+        elif key in ("items", "not"):
+            value = _canonical(mapping(value))
+        elif key in _UNORDERED:
+            members = nodes.sequence(value)
+            value = sorted(members if key == "enum" else map(_member, members), key=_encoded)
+        if value or key not in ("properties", "required"):
+            result[key] = value
+    return result
+
+
+def _member(value: Any) -> Any:
+    return _canonical(value) if isinstance(value, dict) else value
+
+
+def _encoded(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)

@@ -1,0 +1,57 @@
+"""Changes that make the server drop a value."""
+
+from collections.abc import Iterator
+
+from seatrial.model.paths import ANY
+from seatrial.model.rules.schema import (
+    EMBEDDED_RESOURCE_CHANGED,
+    FIELD_REMOVED,
+    NULLABLE_REMOVED,
+    UNKNOWN_FIELDS_PRUNED,
+)
+from seatrial.schema import nodes
+from seatrial.schema.claims import Change, Effect, claims, loosened
+from seatrial.schema.walk import NodeChange
+
+
+@claims()
+def field_removed(node: NodeChange) -> Iterator[Change]:
+    if node.is_removed:
+        yield Change(FIELD_REMOVED, "The field is gone, so its value is dropped.", Effect.DROPS)
+
+
+@claims("additionalProperties", nodes.PRESERVE)
+def unknown_fields_pruned(node: NodeChange) -> Iterator[Change]:
+    if "object" not in node.shared_types:
+        return
+    before, after = nodes.other_fields(node.old), nodes.other_fields(node.new)
+    keyword = "additionalProperties" if "additionalProperties" in node.keywords else nodes.PRESERVE
+    if before is not None and after is None:
+        message = "Keys that the schema does not name were kept, and are now dropped."
+        yield Change(UNKNOWN_FIELDS_PRUNED, message, Effect.DROPS, keyword)
+    elif before is None and after is not None:
+        yield loosened("Keys that the schema does not name are now kept.", keyword)
+
+
+@claims("nullable")
+def nullable_removed(node: NodeChange) -> Iterator[Change]:
+    was, remains = bool(node.old.get("nullable")), bool(node.new.get("nullable"))
+    if was and not remains and node.shared_types:
+        is_item = node.path[-1:] == (ANY,) and node.written_at[-1] == "items"
+        fate = "replaced by the default" if "default" in node.new else "refused" if is_item else "dropped"
+        effect = Effect.REFUSES if fate == "refused" else Effect.DROPS
+        # Where a field first gets a schema, its type says all that there is to say.
+        if node.old is not nodes.ANYTHING or nodes.types(node.new) == nodes.ALL_TYPES:
+            yield Change(NULLABLE_REMOVED, f"It is no longer nullable, so a null is {fate}.", effect, "nullable")
+    elif remains and not was:
+        yield loosened("It may now be null.", "nullable")
+
+
+@claims(nodes.EMBEDDED)
+def embedded_resource_changed(node: NodeChange) -> Iterator[Change]:
+    """That apiVersion, kind or metadata is dropped when the mark goes shows as a removed field."""
+    if node.new.get(nodes.EMBEDDED) and not node.old.get(nodes.EMBEDDED):
+        message = "It is now an embedded resource, and needs a valid apiVersion, kind and metadata."
+        yield Change(EMBEDDED_RESOURCE_CHANGED, message, Effect.REFUSES, nodes.EMBEDDED)
+    elif node.old.get(nodes.EMBEDDED) and not node.new.get(nodes.EMBEDDED):
+        yield loosened("It is no longer checked as an embedded resource.", nodes.EMBEDDED)

@@ -1,0 +1,48 @@
+"""Changes to which types a field takes, and which fields a mapping must have."""
+
+from collections.abc import Iterator
+
+from seatrial.model.document import Json
+from seatrial.model.rules.schema import REQUIRED_ADDED, TYPE_CHANGED
+from seatrial.schema import nodes
+from seatrial.schema.claims import Change, Effect, claims, loosened
+from seatrial.schema.walk import NodeChange
+
+
+@claims("type", nodes.INT_OR_STRING)
+def type_changed(node: NodeChange) -> Iterator[Change]:
+    before, after = nodes.types(node.old), nodes.types(node.new)
+    message = f"The type changes from {_in_words(node.old)} to {_in_words(node.new)}."
+    if not before <= after:
+        yield Change(TYPE_CHANGED, message, Effect.REFUSES, "type")
+    elif before != after:
+        yield loosened(message, "type")
+
+
+@claims("required", "default")
+def required_added(node: NodeChange) -> Iterator[Change]:
+    if "object" in node.shared_types:
+        before, after = nodes.required(node.old), nodes.required(node.new)
+        for name in dict.fromkeys(after):
+            if name not in before and not _is_filled_in(node.old, name) and not _is_filled_in(node.new, name):
+                yield Change(REQUIRED_ADDED, "The field is now required.", Effect.REFUSES, "required", (name,))
+            elif name not in before and not _is_filled_in(node.new, name):
+                yield Change(REQUIRED_ADDED, _LOST_DEFAULT, Effect.REFUSES, "required", (name,))
+        if any(name not in after and nodes.field(node.new, name) is not None for name in before):
+            yield loosened("Fewer fields are required.", "required")
+    if node.parent and "default" in node.old and "default" not in node.new:
+        was_required, is_required = (node.path[-1] in nodes.required(n) for n in (node.parent.old, node.parent.new))
+        if was_required and is_required:
+            yield Change(REQUIRED_ADDED, _LOST_DEFAULT, Effect.REFUSES, "default")
+
+
+_LOST_DEFAULT = "The field is required, and no longer has a default."
+
+
+def _is_filled_in(parent: Json, name: str) -> bool:
+    is_always_there = parent.get(nodes.EMBEDDED) and name in ("apiVersion", "kind")
+    return bool(is_always_there) or "default" in (nodes.field(parent, name) or {})
+
+
+def _in_words(node: Json) -> str:
+    return "integer or string" if node.get(nodes.INT_OR_STRING) else str(node.get("type") or "any type")

@@ -1,0 +1,65 @@
+"""Walks two schemas side by side, and yields each place where they differ."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from seatrial.model.document import Json
+from seatrial.model.paths import ANY, FieldPath, Step
+from seatrial.schema import nodes
+
+
+@dataclass(frozen=True)
+class NodeChange:
+    """`old` is empty for a field that is new, and `new` for one that is gone."""
+
+    old: Json
+    new: Json
+    path: FieldPath = ()
+    # The keys that lead to the node in the text of the schema.
+    written_at: FieldPath = ()
+    parent: "NodeChange | None" = None
+    is_added: bool = False
+    is_removed: bool = False
+
+    @cached_property
+    def keywords(self) -> frozenset[str]:
+        """Those that differ, less the ones that only hold children."""
+        if self.is_added or self.is_removed:
+            return frozenset()
+        differing = {key for key in self.old.keys() | self.new.keys() if self.old.get(key) != self.new.get(key)}
+        if all(isinstance(node.get("additionalProperties"), dict) for node in (self.old, self.new)):
+            differing.discard("additionalProperties")
+        return frozenset(differing - {"properties", "items"})
+
+    @property
+    def shared_types(self) -> frozenset[str]:
+        return nodes.types(self.old) & nodes.types(self.new)
+
+
+def changes(old: Json, new: Json) -> Iterator[NodeChange]:
+    """Takes the root schemas of two versions. It does not enter a field that only one side has."""
+    return _walk(NodeChange(nodes.as_root(old), nodes.as_root(new)))
+
+
+def _walk(change: NodeChange) -> Iterator[NodeChange]:
+    yield change
+    if change.is_added or change.is_removed:
+        return
+    for step, keys, old, new in _children(change):
+        if old != new:
+            place = (*change.path, step), change.written_at + keys
+            yield from _walk(NodeChange(old or {}, new or {}, *place, change, old is None, new is None))
+
+
+def _children(change: NodeChange) -> Iterator[tuple[Step, FieldPath, Json | None, Json | None]]:
+    old, new = change.old, change.new
+    if "array" in change.shared_types and ("items" in old or "items" in new):
+        yield ANY, ("items",), nodes.items(old), nodes.items(new)
+    if "object" in change.shared_types:
+        before, after = nodes.fields(old), nodes.fields(new)
+        others_before, others_after = nodes.other_fields(old), nodes.other_fields(new)
+        for name in before | after:
+            yield name, ("properties", name), before.get(name, others_before), after.get(name, others_after)
+        if others_before is not None and others_after is not None:
+            yield ANY, ("additionalProperties",), others_before, others_after
