@@ -1,0 +1,116 @@
+import re
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, release_options
+
+if TYPE_CHECKING:
+    from seatrial.model.progress import Progress
+    from seatrial.webhook.server import Server
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _address(_context: click.Context, _option: click.Parameter, text: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 2**16):
+        raise click.BadParameter("write HOST:PORT, or :PORT for every interface")
+    return host.strip("[]"), int(port)
+
+
+def _label(_context: click.Context, _option: click.Parameter, text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise click.BadParameter("use at most 63 lower-case letters, digits and dashes")
+    return text
+
+
+@click.command(epilog=SOURCE_HELP, context_settings={"show_default": True})
+@click.argument("rules_file", metavar="RULES", type=click.Path(path_type=Path))
+@click.option("--crds", metavar="SOURCE", help="The CRDs with all their versions, so that no field is lost.")
+@click.option("--tls-cert", type=_FILE, help="The certificate, in PEM. It is read again when it changes.")
+@click.option("--tls-key", type=_FILE, help="Its key.")
+@click.option("--listen", default="127.0.0.1:9443", metavar="HOST:PORT", callback=_address, help="Port 0 picks one.")
+@click.option("--max-body", default=64, type=click.IntRange(1), metavar="MIB", help="The largest request.")
+@click.option(
+    "--shutdown-delay", default=0.0, type=click.FloatRange(0), metavar="SECONDS", help="Serve on after a SIGTERM."
+)
+@click.option(
+    "--print",
+    "printed",
+    type=click.Choice(["manifests", "crd"]),
+    help="Do not serve. Print the Deployment, Service and the rest, or the CRDs' conversion stanza.",
+)
+@click.option("--image", metavar="IMAGE", help="For --print: an image with seatrial on its PATH.")
+@click.option("--name", default="seatrial-webhook", callback=_label, help="For --print: the objects' name.")
+@click.option("--namespace", "-n", default="default", callback=_label, help="For --print: their namespace.")
+@click.option("--ca-bundle", type=_FILE, help="For --print: the issuer of your own certificate; no cert-manager.")
+@release_options
+def webhook(
+    rules_file: Path,
+    crds: str | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    listen: tuple[str, int],
+    max_body: int,
+    shutdown_delay: float,
+    printed: str | None,
+    image: str | None,
+    name: str,
+    namespace: str,
+    ca_bundle: Path | None,
+    flags: SourceFlags,
+) -> None:
+    """Serve conversion rules as a Kubernetes conversion webhook, in both directions."""
+    import asyncio
+
+    from seatrial.cli.progress import drawn_progress
+    from seatrial.cli.running import run_async
+    from seatrial.conversion import yaml_text
+    from seatrial.conversion.round_trip import RoundTrip
+    from seatrial.conversion.rules import load_rules
+    from seatrial.model.cluster_options import ClusterOptions
+    from seatrial.model.reading import read_file
+    from seatrial.sources.release import load_release
+    from seatrial.webhook import coverage, manifests
+    from seatrial.webhook.server import Server, ServerOptions
+
+    if printed and not crds:
+        raise click.UsageError("--print needs --crds")
+    if printed == "manifests" and not image:
+        raise click.UsageError("--print manifests needs --image")
+    rules = load_rules(rules_file)
+    release = crds and run_async(load_release(flags.source(crds), flags.options(ClusterOptions())))
+    served = coverage.served_crds(rules, list(release.crds.values())) if release else []
+    with drawn_progress() as log:
+        for caution in dict.fromkeys(coverage.cautions(rules, served)):
+            log.note(caution)
+        if printed:
+            where = manifests.Installation(name, namespace, manifests.read_ca_bundle(ca_bundle) if ca_bundle else None)
+            if printed == "crd":
+                objects = manifests.crd_stanzas(where, served)
+            else:
+                objects = manifests.workload(where, str(image), read_file(rules_file), served, max_body)
+            click.echo("---\n".join(map(yaml_text.document, objects)), nl=False)
+        elif tls_cert and tls_key:
+            server = Server(RoundTrip(rules, served), ServerOptions(tls_cert, tls_key, *listen, max_body), log)
+            asyncio.run(_serve(server, shutdown_delay, log))
+        else:
+            raise click.UsageError("serving needs --tls-cert and --tls-key, since the API server speaks only HTTPS")
+
+
+async def _serve(server: "Server", shutdown_delay: float, log: "Progress") -> None:
+    """For a server a signal is the normal end, so it exits 0."""
+    import asyncio
+
+    ending = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, ending.set)
+    async with server.running():
+        log.note(f"Serving {server.url}")
+        await ending.wait()
+        server.drain()
+        log.note("Shutting down.")
+        await asyncio.sleep(shutdown_delay)

@@ -1,0 +1,102 @@
+"""The difference between what the rules give back and what was there, kept so that a later edit wins over it.
+
+A correction is one of:
+
+    {"was": FINGERPRINT, "value": VALUE}      replaces what still has that fingerprint; a key left out means absent
+    {"fields": {KEY: CORRECTION}}             within a mapping; with "make": true, also if the mapping is gone
+    {"prints": [PRINT], "items": {INDEX: CORRECTION}, "insert": [[INDEX, VALUE]]}       within a list
+"""
+
+from collections.abc import Container
+from itertools import pairwise
+from typing import Any
+
+from seatrial.conversion.matching import fingerprint, item_print, match_items
+from seatrial.conversion.values import ABSENT, same
+from seatrial.model.document import Json
+
+
+def correction(got: Any, wanted: Any, unseen: Container[int] = ()) -> Json | None:
+    """`unseen` holds the ids of the mappings in `got` that the other version lacks, so that nobody there removes."""
+    if same(got, wanted):
+        return None
+    if isinstance(got, dict) and isinstance(wanted, dict):
+        pairs = ((key, got.get(key, ABSENT), wanted.get(key, ABSENT)) for key in got | wanted)
+        fields = {key: found for key, one, other in pairs if (found := correction(one, other, unseen))}
+        return {"fields": fields} | ({"make": True} if id(got) in unseen else {})
+    if isinstance(got, list) and isinstance(wanted, list) and (found := _of_list(got, wanted, unseen)):
+        return found
+    return ({} if got is ABSENT else {"was": fingerprint(got)}) | ({} if wanted is ABSENT else {"value": wanted})
+
+
+def corrected(current: Any, fix: Json) -> Any:
+    """`current` and the result may be ABSENT. `current` is changed in place."""
+    if "fields" in fix:
+        return _corrected_mapping(current, fix)
+    if "prints" in fix:
+        return _corrected_list(current, fix) if isinstance(current, list) else current
+    if "was" in fix:
+        return fix.get("value", ABSENT) if current is not ABSENT and fingerprint(current) == fix["was"] else current
+    return _filled(current, fix["value"])
+
+
+def is_correction(fix: Any) -> bool:
+    """Anyone who can edit an object can edit its annotation."""
+    match fix:
+        case {"fields": dict(fields)}:
+            return all(map(is_correction, fields.values()))
+        case {"prints": list(prints), "items": dict(items), "insert": list(inserts)}:
+            return (
+                "fields" not in fix
+                and all(isinstance(words, str) for words in prints)
+                and all(map(is_correction, items.values()))
+                and all(isinstance(one, list) and len(one) == 2 and isinstance(one[0], int) for one in inserts)
+            )
+    return isinstance(fix, dict) and bool(fix) and fix.keys() <= {"was", "value"}
+
+
+def _of_list(got: list[Any], wanted: list[Any], unseen: Container[int]) -> Json | None:
+    prints = list(map(item_print, got))
+    pairs = match_items(prints, prints if len(got) == len(wanted) else list(map(item_print, wanted)))
+    if any(first[1] > second[1] for first, second in pairwise(sorted(pairs.items()))):
+        return None
+    items = {}
+    for index, item in enumerate(got):
+        if found := correction(item, wanted[pairs[index]] if index in pairs else ABSENT, unseen):
+            items[str(index)] = found
+    kept = set(pairs.values())
+    inserts = [[index, item] for index, item in enumerate(wanted) if index not in kept]
+    return {"prints": prints, "items": items, "insert": inserts}
+
+
+def _corrected_mapping(current: Any, fix: Json) -> Any:
+    if current is ABSENT and fix.get("make"):
+        return _corrected_mapping({}, fix) or ABSENT
+    if isinstance(current, dict):
+        for key, below in fix["fields"].items():
+            if (value := corrected(current.get(key, ABSENT), below)) is ABSENT:
+                current.pop(key, None)
+            else:
+                current[key] = value
+    return current
+
+
+def _corrected_list(current: list[Any], fix: Json) -> list[Any]:
+    prints = list(map(item_print, current))
+    edited = set(prints) - set(fix["prints"])
+    for then, now in match_items(fix["prints"], prints).items():
+        if below := fix["items"].get(str(then)):
+            current[now] = corrected(current[now], below)
+    items = [item for item in current if item is not ABSENT]
+    for index, item in fix["insert"]:
+        if item_print(item) not in edited:  # Otherwise someone has since written this very item.
+            items.insert(min(max(index, 0), len(items)), item)
+    return items
+
+
+def _filled(current: Any, saved: Any) -> Any:
+    if current is ABSENT:
+        return saved
+    if isinstance(current, dict) and isinstance(saved, dict):
+        return current | {key: _filled(current.get(key, ABSENT), value) for key, value in saved.items()}
+    return current

@@ -1,0 +1,88 @@
+"""A unified diff that `git apply` takes. It compares document by document, and never shows a line of a Secret."""
+
+import difflib
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from seatrial.convert.rewriting import Rewritten, Splice
+
+_CONTEXT = 3
+
+
+@dataclass(frozen=True)
+class _Difference:
+    # Lines of the old text, from 0.
+    start: int
+    end: int
+    lines: list[str]
+
+
+def unified_diff(before: str, after: Rewritten, old_label: str, new_label: str, mark: str = "") -> str:
+    """`mark` is the file's byte order mark, which is part of its first line."""
+    lines = _lines(before)
+    secret = {line for stretch in after.secret_lines for line in stretch}
+    differences = list(_differences(before, lines, after.splices))
+    if any(line in secret for one in differences for line in range(one.start, one.end)):
+        return f"Files {old_label} and {new_label} differ, on a line that also holds a Secret\n"
+    parts, growth = [f"--- {old_label}\n+++ {new_label}\n"], 0
+    for hunk in _hunks(differences, secret):
+        start = _reach(hunk[0].start, -1, secret, len(lines))
+        end = _reach(hunk[-1].end, 1, secret, len(lines))
+        rows, position = [], start
+        for one in hunk:
+            rows += [(" ", line) for line in lines[position : one.start]]
+            rows += [("-", line) for line in lines[one.start : one.end]] + [("+", line) for line in one.lines]
+            position = one.end
+        rows += [(" ", line) for line in lines[position:end]]
+        size = sum(sign != "-" for sign, _ in rows)
+        parts.append(f"@@ -{start + 1},{end - start} +{start + growth + 1},{size} @@\n")
+        growth += size - (end - start)
+        firsts = {next(row for row, (sign, _) in enumerate(rows) if sign != other) for other in "+-" if not start}
+        for row, (sign, line) in enumerate(rows):
+            ending = "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
+            parts.append(sign + (mark if row in firsts else "") + line + ending)
+    return "".join(parts)
+
+
+def _lines(text: str) -> list[str]:
+    *whole, last = text.split("\n")
+    return [f"{line}\n" for line in whole] + ([last] if last else [])
+
+
+def _differences(before: str, lines: list[str], splices: list[Splice]) -> Iterator[_Difference]:
+    starts = [0, *accumulate(map(len, lines))]
+    pending = splices[::-1]
+    while pending:
+        first = bisect_right(starts, pending[-1].start) - 1
+        parts, position, end = [], starts[first], first + 1
+        while pending and pending[-1].start < starts[end]:
+            splice = pending.pop()
+            parts += [before[position : splice.start], splice.text]
+            position, end = splice.end, min(bisect_right(starts, splice.end), len(lines))
+        new = _lines("".join([*parts, before[position : starts[end]]]))
+        matcher = difflib.SequenceMatcher(None, lines[first:end], new)
+        for what, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+            if what != "equal":
+                yield _Difference(first + old_start, first + old_end, new[new_start:new_end])
+
+
+def _hunks(differences: list[_Difference], secret: set[int]) -> list[list[_Difference]]:
+    hunks: list[list[_Difference]] = []
+    for one in differences:
+        between = range(hunks[-1][-1].end, one.start) if hunks else None
+        if between is not None and len(between) <= 2 * _CONTEXT and secret.isdisjoint(between):
+            hunks[-1].append(one)
+        else:
+            hunks.append([one])
+    return hunks
+
+
+def _reach(boundary: int, direction: int, secret: set[int], total: int) -> int:
+    for _ in range(_CONTEXT):
+        line = boundary if direction > 0 else boundary - 1
+        if not 0 <= line < total or line in secret:
+            break
+        boundary += direction
+    return boundary

@@ -1,0 +1,132 @@
+"""Converts the manifests below some paths. Every file is read and converted before the first is written."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from seatrial.conversion.rules import ObjectType, Rules
+from seatrial.convert.diffs import unified_diff
+from seatrial.convert.rewriting import rewrite
+from seatrial.convert.tree import UneditableError
+from seatrial.convert.unrendered import unrendered_finding
+from seatrial.convert.writing import replace_file
+from seatrial.model.document import Location
+from seatrial.model.errors import InputError, SeatrialError
+from seatrial.model.findings import Coverage, Finding, Report
+from seatrial.model.progress import Progress
+from seatrial.model.reading import decode, read_file
+from seatrial.model.release import Scan
+from seatrial.model.rules.conversion import CONVERSION_SKIPPED
+from seatrial.model.text import count, listing
+from seatrial.sources.repository import manifests
+from seatrial.sources.tree import disk_tree
+
+
+@dataclass(frozen=True)
+class FileEdit:
+    name: str
+    before: bytes
+    after: bytes
+    objects: int
+    diff: str
+
+
+@dataclass
+class Outcome:
+    edits: list[FileEdit] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    scan: Scan = field(default_factory=Scan)
+    objects: int = 0
+    is_written: bool = False
+
+    def report(self) -> Report:
+        files = [
+            {"file": edit.name, "objects": edit.objects, "written": self.is_written, "diff": edit.diff}
+            for edit in self.edits
+        ]
+        unchecked = ["whether the new CRDs accept the result, which `seatrial check` asks an API server"]
+        coverage = Coverage({"objects": self.objects}, dict(self.scan.passed_over), unchecked)
+        return Report(self.findings, coverage, {"files": files}, [self._summary()])
+
+    def _summary(self) -> str:
+        what = f"{count(sum(edit.objects for edit in self.edits), 'object')} in {count(len(self.edits), 'file')}"
+        left = len({finding.location.file for finding in self.findings if finding.location})
+        rest = f" {count(left, 'file is', 'files are')} left unconverted." if left else ""
+        if self.edits:
+            return f"Converted {what}.{rest}" if self.is_written else f"--write would convert {what}.{rest}"
+        return rest.strip() or f"Nothing to convert in {count(self.objects, 'object')}."
+
+
+def convert_paths(rules: Rules, paths: Sequence[str], progress: Progress, *, write: bool = False) -> Outcome:
+    outcome = Outcome(is_written=write)
+    names = _files_to_convert(rules, paths, outcome, progress)
+    unrendered = dict.fromkeys(outcome.scan.unrendered)
+    if not outcome.objects and not unrendered:
+        raise SeatrialError(f"no Kubernetes objects found in {listing(paths)}")
+    templates = {part.location.file for part in unrendered}
+    progress.stage("Converting", len(names), "files")
+    for name in names:
+        try:
+            _convert_file(name, rules, outcome)
+        except InputError:
+            if name not in templates:  # Whole objects can come before a template's first action.
+                raise
+            outcome.findings.append(_skipped(name, UneditableError("Part of this file is a template")))
+        progress.advance()
+    for part in unrendered:
+        if part.kinds and (finding := unrendered_finding(part, read_file(Path(str(part.location.file))), rules)):
+            outcome.findings.append(finding)
+    if write:
+        _write(outcome, progress)
+    return outcome
+
+
+def _files_to_convert(rules: Rules, paths: Sequence[str], outcome: Outcome, progress: Progress) -> list[str]:
+    """A file that is named twice, or through a link, counts once."""
+    progress.stage("Reading", None, "objects")
+    first_names: dict[Path, tuple[int, str]] = {}
+    names: dict[str, None] = {}
+    for position, path in enumerate(paths):
+        name, is_first = "", False
+        for document in manifests(disk_tree(path), outcome.scan):
+            if document.origin.start.file != name:
+                name = str(document.origin.start.file)
+                is_first = first_names.setdefault(Path(name).resolve(), (position, name)) == (position, name)
+            outcome.objects += is_first
+            if is_first and rules.chain(ObjectType.of(document.data)):
+                names[name] = None
+            progress.advance()
+    return list(names)
+
+
+def _convert_file(name: str, rules: Rules, outcome: Outcome) -> None:
+    if not Path(name).is_file():
+        raise InputError(name, None, "not a regular file; convert edits files and folders")
+    before = Path(name).read_bytes()
+    text, encoding = decode(before, name), json.detect_encoding(before)
+    result = rewrite(text, name, rules)
+    outcome.findings += result.findings
+    if result.splices and text.encode(encoding) != before:
+        outcome.findings.append(_skipped(name, UneditableError("Its encoding cannot be kept", "Save it as UTF-8.")))
+    elif result.splices:
+        label = json.dumps(name) if not name.isprintable() else name + "\t" * (" " in name)
+        labels = [label] * 2 if label.startswith(("/", '"')) else [f"a/{label}", f"b/{label}"]
+        diff = unified_diff(text, result, labels[0], labels[1], "\ufeff" if encoding == "utf-8-sig" else "")
+        outcome.edits.append(FileEdit(name, before, result.text.encode(encoding), result.objects, diff))
+
+
+def _write(outcome: Outcome, progress: Progress) -> None:
+    progress.stage("Writing", len(outcome.edits), "files")
+    planned, outcome.edits = outcome.edits, []
+    for edit in planned:
+        try:
+            replace_file(Path(edit.name), edit.before, edit.after)
+            outcome.edits.append(edit)
+        except UneditableError as error:
+            outcome.findings.append(_skipped(edit.name, error))
+        progress.advance()
+
+
+def _skipped(name: str, error: UneditableError) -> Finding:
+    return CONVERSION_SKIPPED.finding(f"{error.cause}.", fix=error.fix, location=Location(name, 1))

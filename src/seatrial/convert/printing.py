@@ -1,0 +1,154 @@
+"""Prints a tree. What was not edited comes out as it went in, indented anew only if it has moved."""
+
+import re
+from dataclasses import dataclass, replace
+
+from seatrial.conversion import yaml_text
+from seatrial.convert.habits import Habits
+from seatrial.convert.opening import open_collection
+from seatrial.convert.spans import Form
+from seatrial.convert.tree import Brackets, Collection, Entry, Node, Scalar, Written
+
+_LATER_LINE = re.compile(r"\n([ \t]*)(?![\r\n])")
+_SAFE_IN_FLOW = re.compile(r"[^,\[\]{}?\n]+(?<!:)").fullmatch
+
+
+@dataclass(frozen=True)
+class _Flow:
+    """How the nearest flow collection is spaced."""
+
+    is_tall: bool = False
+    gap: str = " "
+    separator: str = " "
+
+
+class Printer:
+    def __init__(self, text: str, habits: Habits, uses_literals: bool) -> None:
+        self._text, self._habits, self._uses_literals = text, habits, uses_literals
+
+    def block(self, collection: Collection, column: int) -> str:
+        """Every line starts with its line break."""
+        parts = []
+        for entry in collection.in_order():
+            parts.append(self._shift(entry.above + entry.heading, column - entry.column))
+            if not entry.is_removed:
+                indicator = "-" if entry.key is None else self._key(entry) + entry.colon
+                parts += [entry.opener or self._habits.newline, " " * column, indicator, self._tail(entry, column)]
+        return "".join(parts)
+
+    def flow(self, node: Node, column: int, spacing: _Flow | None = None) -> str:
+        """`column` is the indentation of the line on which the value starts."""
+        if isinstance(node, Scalar):
+            quote = '"' if self._habits.is_json else node.quote
+            return (f"&{node.anchor} " if node.anchor else "") + yaml_text.scalar(node.value, quote)
+        if isinstance(node, Written):
+            return self._shift(node.text, column - node.column)
+        return self._flow_collection(node, column, spacing or _Flow())
+
+    def _tail(self, entry: Entry, column: int) -> str:
+        """All that follows the colon or the dash."""
+        node = entry.value
+        if isinstance(node, Written) and node.span.is_block:
+            return node.properties + entry.comment + self._shift(node.text, column - node.column)
+        if isinstance(node, Collection) and not node.brackets:
+            return self._nested_block(entry, node, column)
+        gap = self._shift(entry.gap or "", column - entry.column)
+        if isinstance(node, Scalar) and self._uses_literals and (lines := yaml_text.literal_lines(node.value)):
+            indent = " " * (column + self._habits.indent)
+            body = "".join(self._habits.newline + (line and indent + line) for line in lines[1:])
+            return f"{gap or ' '}{f'&{node.anchor} ' if node.anchor else ''}{lines[0]}{entry.comment}{body}"
+        text = self.flow(node, column)
+        if isinstance(node, Written) and node.span.is_literal:
+            return (gap or " ") + re.sub(r"(?=\r?\n|\Z)", lambda _: entry.comment, text, count=1)
+        return (gap or (" " if text else "")) + text + entry.comment
+
+    def _nested_block(self, entry: Entry, node: Collection, column: int) -> str:
+        offset = node.offset
+        if offset is None:
+            offset = 2 if entry.key is None else self._habits.list_indent if node.is_list else self._habits.indent
+        rows = self.block(node, column + offset)
+        if not (node.fields or node.items):
+            return f"{node.properties} {'[]' if node.is_list else '{}'}{entry.comment}{rows}"
+        if entry.key is None and node.is_compact and not (node.properties or entry.comment):
+            return " " * (offset - 1) + rows.lstrip()
+        return node.properties + entry.comment + rows
+
+    def _flow_collection(self, node: Collection, column: int, outer: _Flow) -> str:
+        rows = list(node.in_order())
+        last = next((entry for entry in reversed(rows) if not entry.is_removed), None)
+        pair = "[]" if node.is_list else "{}"
+        brackets = node.brackets or Brackets(
+            node.properties.strip() + " " * bool(node.properties) + pair[0], pair[1], False, column
+        )
+        delta = column - brackets.column
+        own = [entry for entry in rows if entry.opener is not None] if node.brackets else []
+        spacing = _spacing(own, outer)
+        inner = column + self._habits.indent if spacing.is_tall else column
+        if own and spacing.is_tall:
+            inner = own[-1].column + delta
+        closing = self._shift(brackets.closing, delta)
+        if spacing.is_tall and not own and last:
+            closing = self._line(column) + pair[1]
+        parts, inherited, is_first = [brackets.opening], None, True
+        must_break = "#" in brackets.opening
+        for entry in rows:
+            if node.brackets:
+                parts.append(self._shift(entry.above, delta))
+                must_break |= "#" in entry.above
+            opener = self._shift(entry.opener, delta) if node.brackets and entry.opener is not None else None
+            if entry.is_removed:
+                if inherited is None and opener is not None and (is_first or "\n" in opener):
+                    inherited = opener
+                continue
+            if opener is None:
+                opener = self._line(inner) if spacing.is_tall else "" if is_first else spacing.separator
+            if "\n" not in opener:
+                opener = self._line(inner) if must_break else opener if inherited is None else inherited
+            parts += [opener, self._flow_entry(entry, len(opener.lstrip("\r\n")) if "\n" in opener else inner, spacing)]
+            if entry is not last or brackets.has_final_comma:
+                parts += [entry.padding, ","]
+            parts.append(entry.comment if node.brackets else "")
+            inherited, is_first, must_break = None, False, "#" in parts[-1]
+        if must_break and "\n" not in closing:
+            closing = self._line(column) + closing.lstrip()
+        elif not last and not must_break and rows and "#" not in closing:
+            closing = pair[1]
+        return "".join([*parts, closing])
+
+    def _flow_entry(self, entry: Entry, column: int, spacing: _Flow) -> str:
+        node = entry.value
+        if isinstance(node, Written) and node.span.is_block:
+            node = open_collection(self._text, node)
+        elif isinstance(node, Written) and node.span.form is Form.SCALAR and not _suits_flow(node):
+            node = Scalar(node.span.text if node.span.text or node.span.style else None, anchor=node.span.anchor)
+        value = self.flow(node, column, spacing)
+        if entry.key is None:
+            return value
+        gap = spacing.gap if entry.gap is None else self._shift(entry.gap, column - entry.column)
+        key = self._key(entry)
+        return key + entry.colon + (gap or ("" if key[-1] in "\"'" else " ")) + value
+
+    def _key(self, entry: Entry) -> str:
+        return entry.key_text or yaml_text.scalar(entry.key, '"' if self._habits.is_json else "")
+
+    def _line(self, column: int) -> str:
+        return self._habits.newline + self._habits.space * column
+
+    def _shift(self, text: str, delta: int) -> str:
+        """Indents every line but the first and the empty ones."""
+        if not delta:
+            return text
+        return _LATER_LINE.sub(lambda line: "\n" + self._habits.space * max(delta, 0) + line[1][max(-delta, 0) :], text)
+
+
+def _spacing(own: list[Entry], outer: _Flow) -> _Flow:
+    if not own:
+        return outer
+    openers = [entry.opener or "" for entry in own]
+    gap = next((entry.gap for entry in own if entry.gap in ("", " ")), outer.gap)
+    separator = next((opener for opener in openers[1:] if "\n" not in opener), gap)
+    return replace(outer, is_tall="\n" in openers[0], gap=gap, separator=separator)
+
+
+def _suits_flow(node: Written) -> bool:
+    return not node.span.is_literal and bool(node.span.style or _SAFE_IN_FLOW(node.text))

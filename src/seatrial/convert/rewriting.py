@@ -1,0 +1,184 @@
+"""Converts the objects in one text, and proves by reading the result that it says what it should."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby
+
+import yaml
+
+from seatrial.conversion.changes import Put
+from seatrial.conversion.errors import ConversionError
+from seatrial.conversion.rules import Converted, Rules
+from seatrial.conversion.values import ABSENT, same
+from seatrial.convert.editing import Editor
+from seatrial.convert.spans import Form, Span, is_json, read_spans
+from seatrial.convert.tree import UneditableError
+from seatrial.model.document import Document, Location, ObjectRef
+from seatrial.model.errors import InputError
+from seatrial.model.findings import Finding
+from seatrial.model.reading import parse
+from seatrial.model.rules.conversion import CONVERSION_SKIPPED
+
+_SHARED = UneditableError(
+    "A YAML anchor shares this part with another place, which the edit would change too, or miss",
+    "Write the value out in place of the alias and run convert again, or edit this file by hand.",
+)
+_TWICE = UneditableError("A key is written twice in one mapping", "Remove the first, which kubectl ignores.")
+_UNKNOWN = UneditableError("Edited in place, the file would not read as the converted object")
+
+
+@dataclass(frozen=True)
+class Splice:
+    start: int
+    end: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """With any finding there are no splices: a file is converted whole or not at all."""
+
+    text: str
+    splices: list[Splice] = field(default_factory=list)
+    objects: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    # The lines, from 0, that belong to a Secret.
+    secret_lines: list[range] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Job:
+    document: Document
+    converted: Converted
+    # Where the text of the document, less the indentation of its first line, starts in the file.
+    offset: int
+
+
+def rewrite(text: str, name: str, rules: Rules) -> Rewritten:
+    """Raises InputError if the text does not parse."""
+    documents = list(parse(text, name))
+    jobs, findings = [], []
+    for document, offset in zip(documents, _offsets(text, documents), strict=True):
+        try:
+            is_whole = document.is_manifest and "$patch" not in document.data
+            jobs.append(_Job(document, rules.convert(document.data) if is_whole else Converted(document.data), offset))
+        except ConversionError as error:
+            findings.append(error.finding(document))
+    changed = [job for job in jobs if job.converted.changes]
+    if findings or not changed:
+        return Rewritten(text, findings=findings)
+    editors = []
+    for offset, group in groupby(changed, lambda job: job.offset):
+        same_text = list(group)
+        try:
+            editors.append((offset, same_text[0].document.origin.text, _edited(same_text, _newline(text, offset))))
+        except UneditableError as error:
+            return Rewritten(text, findings=[_skipped(same_text[0], error)])
+    # A new | block reads best, but would swallow a comment that follows it, or gain a line break at the very end.
+    for uses_literals in (True, False):
+        try:
+            splices = sorted((_splice(*edit, uses_literals) for edit in editors), key=lambda splice: splice.start)
+        except UneditableError as error:
+            return Rewritten(text, findings=[_skipped(changed[0], error)])
+        result = _spliced(text, splices)
+        if (wrong := _first_wrong(result, name, jobs)) is None:
+            return Rewritten(result, splices, len(changed), secret_lines=list(_secret_lines(documents)))
+    culprit = wrong if wrong and wrong.converted.changes else changed[0]
+    return Rewritten(text, findings=[_diagnosis(culprit)])
+
+
+def _offsets(text: str, documents: list[Document]) -> Iterator[int]:
+    line_starts = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
+    previous, offset = None, -1
+    for origin in (document.origin for document in documents):
+        if not (previous and origin.within and origin.start == previous.start and origin.text is previous.text):
+            line_start = line_starts[min(origin.start.line or 1, len(line_starts)) - 1]
+            # Several can share a line. A List comes after its items, though it starts before them.
+            is_on_same_line = previous and previous.start == origin.start and not origin.within
+            written = origin.text.lstrip(" ")
+            offset = text.find(written, offset + 1 if is_on_same_line else line_start)
+        previous = origin
+        yield offset
+
+
+def _newline(text: str, offset: int) -> str:
+    end = text.find("\n", offset)
+    return "\r\n" if end > 0 and text[end - 1] == "\r" else "\n"
+
+
+def _edited(jobs: list[_Job], newline: str) -> Editor:
+    if jobs[0].offset < 0:
+        raise _UNKNOWN
+    try:
+        editor = Editor(jobs[0].document.origin.text, newline)
+    except yaml.YAMLError:
+        raise _UNKNOWN from None
+    for job in jobs:
+        within = job.document.origin.within
+        for change in job.converted.changes:
+            editor.apply(change, within)
+        if within:
+            # kubectl implies the kind of a typed list's item only while it has no apiVersion either.
+            editor.ensure(Put(("kind",), job.converted.data["kind"], ABSENT, ("apiVersion",)), within)
+    return editor
+
+
+def _splice(offset: int, written: str, editor: Editor, uses_literals: bool) -> Splice:
+    padding = len(written) - len(written.lstrip(" "))
+    start, end, text = editor.replacement(uses_literals)
+    return Splice(offset + start - padding, offset + end - padding, text)
+
+
+def _spliced(text: str, splices: list[Splice]) -> str:
+    parts, position = [], 0
+    for splice in splices:
+        parts += [text[position : splice.start], splice.text]
+        position = splice.end
+    return "".join([*parts, text[position:]])
+
+
+def _first_wrong(result: str, name: str, jobs: list[_Job]) -> _Job | None:
+    documents = parse(result, name)
+    for job in jobs:
+        try:
+            document = next(documents, None)
+        except InputError:
+            return job
+        if document is None or not same(document.data, job.converted.data):
+            return job
+    try:
+        return jobs[-1] if next(documents, None) else None
+    except InputError:
+        return jobs[-1]
+
+
+def _diagnosis(job: _Job) -> Finding:
+    text, start = job.document.origin.text, job.document.origin.start
+    spans = list(read_spans(text, is_json(text)).walk())
+    suspects = [(span, _SHARED) for span in spans if span.form is Form.ALIAS]
+    suspects += [(key, _TWICE) for span in spans for key in _repeated_keys(span)]
+    suspects += [(span, _SHARED) for span in spans if span.anchor]
+    if not suspects:
+        return _skipped(job, _UNKNOWN)
+    span, error = suspects[0]
+    return _skipped(job, error, Location(start.file, (start.line or 1) + text.count("\n", 0, span.start)))
+
+
+def _repeated_keys(span: Span) -> Iterator[Span]:
+    seen = set()
+    for key in filter(None, (key for key, _ in span.members)):
+        if key.text in seen:
+            yield key
+        seen.add(key.text)
+
+
+def _skipped(job: _Job, error: UneditableError, location: Location | None = None) -> Finding:
+    subject, location = ObjectRef.of(job.document.data), location or job.document.origin.locate()
+    return CONVERSION_SKIPPED.finding(f"{error.cause}.", fix=error.fix, object=subject, location=location)
+
+
+def _secret_lines(documents: list[Document]) -> Iterator[range]:
+    for document in documents:
+        if document.is_manifest and document.data["kind"] == "Secret":
+            first = (document.origin.start.line or 1) - 1
+            yield range(first, first + document.origin.text.rstrip().count("\n") + 1)

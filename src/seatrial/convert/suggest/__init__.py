@@ -1,0 +1,1 @@
+"""Drafts conversion rules from the schemas of two releases."""

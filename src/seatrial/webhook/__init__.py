@@ -1,0 +1,1 @@
+"""Serves conversion rules to the API server, as a conversion webhook."""

@@ -1,0 +1,55 @@
+"""Answers a ConversionReview. Bytes in and out, with no I/O."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from seatrial.conversion.round_trip import RoundTrip
+from seatrial.conversion.rules import ObjectType
+from seatrial.model import limits
+from seatrial.model.document import Json, ObjectRef, is_manifest, mapping
+from seatrial.model.errors import SeatrialError
+
+_TYPE = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview"}
+
+
+class BadReviewError(Exception):
+    """The request is not one that an API server sends."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    body: bytes
+    converted: int = 0
+    failure: str = ""
+
+
+def answer(body: bytes, converter: RoundTrip) -> Answer:
+    request = _request(body)
+    response: Json = {"uid": request["uid"]}
+    converted = []
+    for data in request["objects"]:
+        try:
+            result = converter.convert(data, ObjectType(request["desiredAPIVersion"], data["kind"]))
+            # Text takes a fraction of the memory, and a request can hold a whole list.
+            converted.append(orjson.Fragment(orjson.dumps(result)))
+        except (SeatrialError, orjson.JSONEncodeError, RecursionError) as error:
+            cause = error if isinstance(error, SeatrialError) else f"it is nested deeper than {limits.NESTING} levels"
+            failure = f"{ObjectRef.of(data)} cannot be converted: {cause}"
+            response["result"] = {"status": "Failure", "message": failure}
+            return Answer(orjson.dumps(_TYPE | {"response": response}), failure=failure)
+    response |= {"result": {"status": "Success"}, "convertedObjects": converted}
+    return Answer(orjson.dumps(_TYPE | {"response": response}), len(converted))
+
+
+def _request(body: bytes) -> Json:
+    try:
+        review = mapping(orjson.loads(body))
+    except orjson.JSONDecodeError:
+        raise BadReviewError("the body is not JSON") from None
+    if any(review.get(key) != value for key, value in _TYPE.items()):
+        raise BadReviewError("expected a ConversionReview of apiextensions.k8s.io/v1")
+    match review.get("request"):
+        case {"uid": str(), "desiredAPIVersion": str(), "objects": list(objects)} if all(map(is_manifest, objects)):
+            return mapping(review["request"])
+    raise BadReviewError("the request needs a uid, a desiredAPIVersion, and objects that have an apiVersion and a kind")

@@ -1,0 +1,135 @@
+"""The HTTPS server."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from seatrial.conversion.round_trip import RoundTrip
+from seatrial.model.errors import SeatrialError
+from seatrial.model.limits import MIB
+from seatrial.model.progress import Progress
+from seatrial.webhook.certificates import Certificates
+from seatrial.webhook.metrics import Metrics
+from seatrial.webhook.review import BadReviewError, answer
+
+CONVERT_PATH = "/convert"
+# Anything larger is converted in a thread, so that probes and other requests are answered meanwhile.
+_SMALL_BODY = 64 * 1024
+# The API server gives up on a conversion after this long.
+_REQUEST_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    certificate: Path
+    key: Path
+    host: str = "127.0.0.1"
+    port: int = 0
+    max_body_mib: int = 64
+
+
+class Server:
+    def __init__(self, converter: RoundTrip, options: ServerOptions, log: Progress) -> None:
+        self._converter, self._options, self._log = converter, options, log
+        self._metrics = Metrics()
+        self._is_draining = False
+        self._answering = 0
+        self.url = ""
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """On the way out it answers the requests that have begun."""
+        options = self._options
+        certificates = Certificates(options.certificate, options.key, self._on_reload)
+        application = web.Application(client_max_size=options.max_body_mib * MIB)
+        application.router.add_post(CONVERT_PATH, self._convert)
+        application.router.add_post("/", self._convert)
+        application.router.add_get("/healthz", self._health)
+        application.router.add_get("/readyz", self._readiness)
+        application.router.add_get("/metrics", self._show_metrics)
+        runner = web.AppRunner(application, access_log=None, auto_decompress=False, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            site = web.TCPSite(runner, options.host or None, options.port, ssl_context=certificates.context)
+            try:
+                await site.start()
+            except OSError as error:
+                raise SeatrialError(f"cannot listen on {options.host}:{options.port}: {error.strerror}") from None
+            host, port = runner.addresses[0][:2]
+            self.url = f"https://{f'[{host}]' if ':' in host else host}:{port}{CONVERT_PATH}"
+            yield
+            self.drain()
+            await site.stop()
+            # aiohttp's own shutdown stops reading at once, which would cut off a body that is still arriving.
+            deadline = time.monotonic() + _REQUEST_SECONDS
+            while self._answering and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+        finally:
+            await runner.cleanup()
+
+    def drain(self) -> None:
+        """Keeps answering, but is no longer ready, and has each client connect anew, perhaps to another replica."""
+        self._is_draining = True
+
+    async def _convert(self, request: web.Request) -> web.Response:
+        self._answering += 1
+        try:
+            response = await self._review(request)
+            if self._is_draining:
+                response.force_close()
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
+            return response
+        finally:
+            self._answering -= 1
+
+    async def _review(self, request: web.Request) -> web.Response:
+        limit = self._options.max_body_mib
+        too_large = f"the body is larger than the limit of {limit} MiB; --max-body raises it"
+        if (request.content_length or 0) > limit * MIB:
+            return self._reject(413, too_large)
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                body = await request.read()
+            started = time.perf_counter()
+            if len(body) <= _SMALL_BODY:
+                result = answer(body, self._converter)
+            else:
+                result = await asyncio.to_thread(answer, body, self._converter)
+        except web.HTTPRequestEntityTooLarge:
+            return self._reject(413, too_large)
+        except (TimeoutError, ConnectionError):
+            return self._reject(408, "the body did not arrive")
+        except BadReviewError as error:
+            return self._reject(400, str(error))
+        self._metrics.seconds.observe(time.perf_counter() - started)
+        self._metrics.objects.inc(result.converted)
+        (self._metrics.failed if result.failure else self._metrics.succeeded).inc()
+        if result.failure:
+            self._log.note(result.failure)
+        return web.Response(body=result.body, content_type="application/json")
+
+    def _reject(self, status: int, cause: str) -> web.Response:
+        self._metrics.rejected.inc()
+        self._log.note(f"Rejected a request: {cause}")
+        return web.Response(status=status, text=f"{cause}\n")
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readiness(self, _: web.Request) -> web.Response:
+        return web.Response(status=503, text="shutting down\n") if self._is_draining else web.Response(text="ok\n")
+
+    async def _show_metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    def _on_reload(self, problem: str | None) -> None:
+        (self._metrics.not_reloaded if problem else self._metrics.reloaded).inc()
+        self._log.note(f"Keeping the old certificate: {problem}" if problem else "Loaded a new certificate.")
