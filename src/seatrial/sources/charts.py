@@ -4,13 +4,14 @@ import hashlib
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from seatrial.model.addresses import is_loopback, without_credentials
 from seatrial.model.document import mapping
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find
 from seatrial.model.reading import parse, read_file
 from seatrial.programs.run import run
-from seatrial.sources.spec import Source, without_credentials
-from seatrial.sources.web import download, is_loopback
+from seatrial.sources.spec import Source
+from seatrial.sources.web import download
 
 _DIGEST = "sha256:"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from seatrial.model.addresses import without_credentials
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.errors import SeatrialError
 
@@ -102,8 +103,3 @@ def source_in_file(written: Any, folder: Path) -> Source:
     if source.form is Form.KUSTOMIZE or (source.form is Form.HELM and (folder / source.target).exists()):
         return replace(source, target=str(folder / source.target))
     return source
-
-
-def without_credentials(text: str) -> str:
-    """Drops the user, the password and the query, which may hold a token, from each URL in `text`."""
-    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))

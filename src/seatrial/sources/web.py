@@ -1,11 +1,10 @@
 """Downloads a file that the user named."""
 
-import ipaddress
 from urllib.parse import urlsplit
 
+from seatrial.model.addresses import is_loopback, without_credentials
 from seatrial.model.errors import SeatrialError
 from seatrial.model.reading import read_stream
-from seatrial.sources.spec import without_credentials
 
 _TIMEOUT = 60
 
@@ -30,13 +29,6 @@ def download(url: str) -> str:
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = "not a valid URL" if isinstance(error, http.client.InvalidURL) else getattr(error, "reason", error)
         raise SeatrialError(f"could not download {name}: {cause}") from None
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def _require_tls(url: str, name: str) -> None:

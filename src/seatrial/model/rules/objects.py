@@ -89,9 +89,26 @@ OWNERSHIP_AT_RISK = Rule(
     "Run `seatrial migrate` right after the CRD is applied, or apply the manifest again after the operator's upgrade.",
     "can lose its field ownership",
 )
+REFUSED_AT_STORAGE_VERSION = Rule(
+    "object-refused-at-storage-version",
+    Severity.WARNING,
+    "The object can be written at its own version, but at the new storage version even a label or finalizer change is "
+    "refused. An operator usually writes at that version.",
+    "Correct the object before you upgrade.",
+    "is refused by the new storage version at {path}",
+)
+VALUE_CHANGES = Rule(
+    "object-value-changes",
+    Severity.WARNING,
+    "A value comes back different after the conversion webhook has taken the object to another version and back.",
+    "If the two values do not mean the same, report it to the operator's authors.",
+    "gets another value for {path}",
+)
 UNRENDERED = Rule(
     "source-unrendered",
     Severity.WARNING,
-    "A template or a patch names a kind that the upgrade affects. It is only part of a manifest, so it was not judged.",
+    "A template or a patch names a kind that the upgrade affects, or the CRD refuses an object's placeholder. "
+    "It is only part of a manifest, so it was not judged.",
     "Give the rendered objects as a source.",
+    "holds a placeholder at {path}",
 )

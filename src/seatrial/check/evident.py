@@ -1,0 +1,83 @@
+"""Answers about one object that follow from the CRDs alone: what is unserved, deprecated, or cannot be tried."""
+
+from collections.abc import Iterator, Sequence
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.model.ownership import owner_versions, version_of
+from seatrial.model.paths import find
+from seatrial.model.release import Release
+from seatrial.model.rules import objects as rules
+from seatrial.model.text import listing
+from seatrial.sandbox.verdict import Verdict
+from seatrial.schema.claims import Effect
+from seatrial.schema.deprecation import concerns
+from seatrial.schema.difference import Difference
+from seatrial.schema.helm import is_deleted_by_helm
+from seatrial.schema.releases import namesake
+from seatrial.sources.objects import Role
+
+
+class Evidence:
+    def __init__(self, old: Crd, release: Release, differences: Sequence[Difference], runs_webhook: bool) -> None:
+        self._old, self._new, self._runs_webhook = old, release.crds.get(old.name), runs_webhook
+        self._gone = _why_gone(old, release)
+        self._deprecations = [one for one in differences if one.effect is Effect.DEPRECATES]
+
+    def verdicts(self, data: Json, role: Role) -> list[Verdict]:
+        if self._gone or not self._new:
+            return [self._gone] if self._gone else []
+        version = version_of(data)
+        # A read shows a live object at whichever version was asked for; only its owners' versions say anything.
+        owners = (owner_versions(data) if role in (Role.LIVE, Role.OWNER_VIEW) else {}) or {version: ""}
+        found = [one for name, owner in owners.items() for one in self._of_version(self._new, name, owner)]
+        return [*found, *self._deprecated_fields(data, role), *self._unverified(self._new, version)]
+
+    def _of_version(self, new: Crd, version: str, owner: str) -> Iterator[Verdict]:
+        who = f" {owner} writes it at {version}." if owner else ""
+        if version in self._old.served_versions and version not in new.served_versions:
+            message = f"The new release serves {listing(new.served_versions) or 'no version'}, and not {version}.{who}"
+            fix = "" if set(new.served_versions) & set(self._old.served_versions) else _NO_SHARED_VERSION
+            yield Verdict(rules.UNSERVED, message, ("apiVersion",), fix, version, version)
+        for one in self._deprecations:
+            if one.node is None and one.old_version == version:
+                yield Verdict(rules.USES_DEPRECATED, one.finding.message + who, ("apiVersion",), "", version, version)
+
+    def _deprecated_fields(self, data: Json, role: Role) -> Iterator[Verdict]:
+        for one in self._deprecations:
+            if one.node and one.old_version == version_of(data) and one.node.path[:1] != ("status",):
+                for path, value in find(data, one.node.path):
+                    is_default = role in (Role.LIVE, Role.OWNER_VIEW) and value == one.node.old.get("default")
+                    if value is not None and not is_default and concerns(one.finding.message, one.node.new, value):
+                        yield Verdict(rules.USES_DEPRECATED, one.finding.message, path)
+
+    def _unverified(self, new: Crd, version: str) -> Iterator[Verdict]:
+        old = self._old
+        crossings = {new.storage_version, old.storage_version} if new.has_webhook else set()
+        crossings |= {old.storage_version} if old.has_webhook else set()
+        if (others := sorted(crossings - {version})) and not self._runs_webhook:
+            message = f"A conversion webhook takes it between {version} and {listing(others)}, and did not run here."
+            yield Verdict(rules.UNVERIFIED, message)
+
+
+_NO_SHARED_VERSION = (
+    "No version is served by both releases. Go through a release that serves both, or convert the manifest with "
+    "`seatrial convert` and apply it together with the upgrade."
+)
+
+
+def _why_gone(old: Crd, release: Release) -> Verdict | None:
+    new = release.crds.get(old.name)
+    if is_deleted_by_helm(old, release):
+        message = "Its CRD leaves the chart's templates, so `helm upgrade` deletes the CRD and this object with it."
+        fix = f"Before you upgrade: kubectl annotate crd {old.name} helm.sh/resource-policy=keep"
+    elif new is None and (successor := namesake(old, release)):
+        message = f"The new release has no {old.name}. It has this kind in the API group {successor.group}."
+        fix = "Create the object again in that group; `seatrial convert` can edit the manifest."
+    elif new is None:
+        message, fix = f"The new release has no {old.name}.", "Move it to what replaces this kind, or delete it."
+    elif new.kind != old.kind:
+        message, fix = f"The kind becomes {new.kind}.", "`seatrial convert` can edit the manifest."
+    else:
+        return None
+    return Verdict(rules.UNSERVED, message, ("kind",), fix)

@@ -1,0 +1,67 @@
+"""Clears, a batch at a time, the objects that at most a change of validation can reach."""
+
+from collections import defaultdict
+
+from seatrial.check.subjects import Subject
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.sandbox import install
+from seatrial.sandbox.mirror import mirror
+from seatrial.sandbox.screen import Screen
+from seatrial.sandbox.trial import Trial
+
+# Fewer than this are asked about one by one sooner than a screen is set up.
+BATCH = 200
+
+
+class Sieve:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._waiting: list[tuple[Subject, list[str]]] = []
+        self._screens: dict[tuple[bool, str], Screen] = {}
+        self._is_usable: bool | None = None
+
+    async def add(self, subject: Subject, versions: list[str]) -> list[Subject]:
+        """`versions` are those of the new CRD that must accept it. Returns the subjects that have been through."""
+        subject.is_asked_in_full = bool(versions)
+        self._waiting.append((subject, versions))
+        if len(self._waiting) < BATCH:
+            return []
+        if self._is_usable is None:
+            # If the new CRD is refused, that is a finding about every object, and none may be forgotten.
+            new = self._trial.new
+            self._is_usable = new is None or (await install.try_create(self._trial.sandbox, mirror(new))).ok
+        return await self.flush()
+
+    async def flush(self) -> list[Subject]:
+        waiting, self._waiting = self._waiting, []
+        if self._is_usable:
+            await self._clear(waiting)
+        return [subject for subject, _ in waiting]
+
+    async def _clear(self, waiting: list[tuple[Subject, list[str]]]) -> None:
+        old, new = self._trial.old, self._trial.new
+        assert old
+        questions: dict[tuple[bool, str], list[tuple[int, Json]]] = defaultdict(list)
+        for index, (subject, versions) in enumerate(waiting):
+            manifest, own = subject.specimen.manifest, subject.specimen.version
+            questions[True, own].append((index, _as_created(manifest, old, own)))
+            for version in versions:
+                assert new
+                created = _as_created(manifest, new, version)
+                questions[False, version].append((index, created))
+                if created.keys() != manifest.keys():
+                    questions[False, version].append((index, manifest | {"apiVersion": created["apiVersion"]}))
+        doubtful = set()
+        for (is_old, version), asked in questions.items():
+            crd = old if is_old or new is None else new
+            screen = self._screens.setdefault((is_old, version), Screen(self._trial.sandbox, crd, version))
+            passing = await screen.passing({key: manifest for key, (_, manifest) in enumerate(asked)})
+            doubtful |= {index for key, (index, _) in enumerate(asked) if key not in passing}
+        for index, (subject, _) in enumerate(waiting):
+            subject.is_cleared = index not in doubtful
+
+
+def _as_created(manifest: Json, crd: Crd, version: str) -> Json:
+    ignored = "status" if "status" in crd.subresources(version) else None
+    return {key: value for key, value in manifest.items() if key != ignored} | {"apiVersion": f"{crd.group}/{version}"}

@@ -1,0 +1,112 @@
+"""The objects that `check` judges: each distinct one once, with every place where it is written."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import orjson
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, ObjectRef, Origin, mapping, metadata_of
+from seatrial.model.errors import SeatrialError
+from seatrial.model.findings import Finding
+from seatrial.model.ownership import managed_entries
+from seatrial.sandbox.baseline import Baseline
+from seatrial.sandbox.specimen import Specimen, has_plain_identity
+from seatrial.sandbox.verdict import Verdict
+from seatrial.schema import nodes
+from seatrial.sources.objects import Found, Role
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """By namespace, unless it names a label."""
+
+    label: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Grouping":
+        kind, _, label = text.partition(":")
+        if text != "namespace" and not (kind == "label" and label):
+            raise SeatrialError(f"cannot group by {text!r}; write namespace, or label:KEY")
+        return cls(label or None)
+
+    def group_of(self, data: Json) -> str:
+        metadata = metadata_of(data)
+        value = mapping(metadata.get("labels")).get(self.label) if self.label else metadata.get("namespace")
+        return str(value or f"(no {self.label or 'namespace'})")
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    ref: ObjectRef
+    origin: Origin
+    crd: str
+    role: Role
+    group: str = ""
+
+    @classmethod
+    def of(cls, found: Found, grouping: Grouping | None) -> "Place":
+        data = found.document.data
+        group = grouping.group_of(data) if grouping else ""
+        return cls(ObjectRef.of(data), found.document.origin, found.crd.name, found.role, group)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Shared by the several sights of one live object."""
+        origin = self.origin
+        return self.crd, self.ref.namespace, self.ref.name, origin.start, origin.within, origin.rendered_by
+
+    def finding(self, verdict: Verdict) -> Finding:
+        return verdict.rule.finding(
+            verdict.message,
+            fix=verdict.fix,
+            crd=self.crd,
+            version=verdict.version or self.ref.api_version.rpartition("/")[2],
+            path=verdict.path,
+            object=self.ref,
+            location=self.origin.locate(verdict.path),
+            variant=f"{self.origin.rendered_by} {verdict.variant}".strip(),
+            extra=_given(group=self.group, renderedBy=self.origin.rendered_by),
+        )
+
+
+@dataclass(slots=True)
+class Subject:
+    specimen: Specimen
+    places: list[Place]
+    # Answers that need no server. They hold if the old CRD accepts the object.
+    evident: list[Verdict]
+    # False where no change reaches the object.
+    is_asked_in_full: bool = True
+    # Both CRDs accept it, and nothing else about it can change.
+    is_cleared: bool = False
+    is_converted: bool = False
+    baseline: Baseline | None = None
+    verdicts: list[Verdict] = field(default_factory=list)
+
+
+def likeness(subject: Subject, names_matter: bool) -> bytes:
+    """Equal for objects that are bound to get the same answers."""
+    manifest, stored = subject.specimen.manifest, subject.specimen.stored
+    if not names_matter and has_plain_identity(manifest):
+        manifest["metadata"]["name"] = ""
+    owners = [{key: value for key, value in entry.items() if key != "time"} for entry in managed_entries(stored)]
+    content = {key: value for key, value in stored.items() if key != "metadata"}
+    evident = [(one.rule.name, one.message, one.version) for one in subject.evident]
+    key = [manifest, bool(stored), owners, content, evident, names_matter and subject.specimen.namespace]
+    return hashlib.sha256(orjson.dumps(key, option=orjson.OPT_SORT_KEYS)).digest()
+
+
+def names_matter(crds: Iterable[Crd]) -> bool:
+    return any(_checks_of_root(crd.schema(version)) for crd in crds for version in crd.versions)
+
+
+def _checks_of_root(schema: Json) -> bool:
+    whole_object = [keyword for keyword in (nodes.VALIDATIONS, "enum", *nodes.COMBINATIONS) if keyword in schema]
+    metadata = mapping(mapping(schema.get("properties")).get("metadata"))
+    return bool(whole_object or metadata.keys() - {"type", "description"})
+
+
+def _given(**values: str) -> Json:
+    return {key: value for key, value in values.items() if value}

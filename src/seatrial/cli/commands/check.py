@@ -1,0 +1,84 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from seatrial.cli.options import cluster_options
+from seatrial.cli.reporting import Reporting, reporting_options
+from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, upgrade_options
+from seatrial.model.cluster_options import ClusterOptions
+
+if TYPE_CHECKING:
+    from seatrial.model.findings import Report
+
+_FILE = click.Path(path_type=Path)
+
+
+@click.command(epilog=SOURCE_HELP)
+@click.argument("old")
+@click.argument("new")
+@click.option(
+    "--resources", "-r", metavar="SOURCE", multiple=True, help="Your objects. [default: OLD, if it is a cluster]"
+)
+@click.option("--group-by", metavar="namespace|label:KEY", help="Give each namespace or team its own list.")
+@click.option("--kube-version", metavar="1.MINOR", help="The sandbox's version. [default: the cluster's, or 1.34]")
+@click.option("--conversion", type=_FILE, metavar="RULES", help="Judge the objects as these rules would convert them.")
+@click.option("--conversion-webhook", metavar="URL", help="Convert through this webhook, and try round trips.")
+@click.option("--conversion-webhook-ca", type=_FILE, metavar="FILE", help="The authority of its certificate.")
+@click.option("--exhaustive", is_flag=True, help="Ask everything about every object, even where no change reaches.")
+@upgrade_options
+@click.option(
+    "--resources-values", metavar="FILE", multiple=True, help="For charts in --resources, in place of --values."
+)
+@reporting_options
+@cluster_options
+def check(
+    old: str,
+    new: str,
+    resources: tuple[str, ...],
+    group_by: str | None,
+    kube_version: str | None,
+    conversion: Path | None,
+    conversion_webhook: str | None,
+    conversion_webhook_ca: Path | None,
+    exhaustive: bool,
+    flags: SourceFlags,
+    reporting: Reporting,
+    cluster: ClusterOptions,
+) -> int:
+    """Say what an upgrade does to your objects.
+
+    A private kube-apiserver gets the CRDs of OLD, your objects, and then the CRDs of NEW. No cluster is written to.
+    """
+    from seatrial.check import check as checking
+    from seatrial.check.subjects import Grouping
+    from seatrial.cli.progress import drawn_progress
+    from seatrial.cli.running import run_async
+    from seatrial.sandbox.relay import Webhook
+    from seatrial.sources.release import load_upgrade
+    from seatrial.sources.spec import Form
+
+    if conversion_webhook_ca and not conversion_webhook:
+        raise click.UsageError("--conversion-webhook-ca needs --conversion-webhook")
+    before, after, objects = flags.upgrade(old, new, resources)
+    objects = objects or ([before] if before.form is Form.CLUSTER else [])
+    reading = flags.options(cluster, kube_version)
+    rules = None
+    if conversion:
+        from seatrial.conversion.rules import load_rules
+
+        rules = load_rules(conversion)
+    options = checking.CheckOptions(
+        is_exhaustive=exhaustive,
+        grouping=Grouping.parse(group_by) if group_by else None,
+        webhook=Webhook(conversion_webhook, conversion_webhook_ca) if conversion_webhook else None,
+        conversion=rules,
+    )
+
+    async def run() -> "Report":
+        with drawn_progress() as progress:
+            return await checking.check(
+                *await load_upgrade(before, after, reading), objects, reading, options, progress
+            )
+
+    return reporting.finish(run_async(run()))

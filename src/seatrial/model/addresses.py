@@ -1,0 +1,16 @@
+"""URLs that users give."""
+
+import ipaddress
+import re
+
+
+def without_credentials(text: str) -> str:
+    """Drops the user, the password and the query, which may hold a token, from each URL in `text`."""
+    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,121 @@
+"""How an object fares under the old CRD. Only what works now can be broken by the upgrade."""
+
+from dataclasses import dataclass, field
+
+import orjson
+
+from seatrial.kube.reply import Reply
+from seatrial.model.document import Json, mapping, metadata_of
+from seatrial.model.loss import lost
+from seatrial.model.ownership import applied_by, managed_entries, version_of
+from seatrial.model.paths import FieldPath
+from seatrial.sandbox.causes import Cause, unknown_fields
+from seatrial.sandbox.specimen import MANAGER, Slot, Specimen, has_plain_identity
+from seatrial.sandbox.trial import Trial
+
+
+@dataclass(slots=True)
+class Baseline:
+    slot: Slot
+    # Why the old CRD refuses the object.
+    refusals: list[Cause] = field(default_factory=list)
+    # Why the webhook could not store it.
+    unconverted: str = ""
+    # The object as it reads. Empty if it was not stored.
+    encoded_state: bytes = b""
+    # What the old CRD drops from the manifest; None if that is too much for the server to list.
+    unknown: list[FieldPath] | None = field(default_factory=list)
+    takes_status: bool = False
+    can_apply: bool = False
+    stuck: list[Cause] = field(default_factory=list)
+    keeps_ownership: bool = False
+
+    @property
+    def state(self) -> Json:
+        return mapping(orjson.loads(self.encoded_state or b"{}"))
+
+
+async def take_baseline(trial: Trial, specimen: Specimen, is_stored: bool = True) -> Baseline:
+    """Unless it `is_stored`, this only asks whether the old CRD accepts the object."""
+    manifest, stored = specimen.manifest, specimen.stored
+    baseline = Baseline(trial.slot(manifest, specimen.namespace))
+    slot, reply = baseline.slot, None
+    if is_stored and not stored and has_plain_identity(manifest):
+        reply = await slot.apply(manifest)
+        baseline.can_apply = reply.ok
+    if reply is None or not reply.ok:
+        reply = await slot.create(manifest, is_dry_run=bool(stored) or not is_stored)
+        baseline.unknown = unknown_fields(reply, manifest)
+    elif any(path != ("status",) for path in lost(manifest, reply.body)):
+        elsewhere = trial.slot(manifest, specimen.namespace)
+        baseline.unknown = unknown_fields(await elsewhere.create(manifest, is_dry_run=True), manifest)
+    refusals = trial.causes(reply, manifest)
+    if is_conversion_failure(reply):
+        baseline.unconverted = refusals[0].text
+    elif refusals:
+        baseline.refusals = refusals
+    elif is_stored:
+        await _observe(trial, specimen, baseline, reply)
+    return baseline
+
+
+def is_conversion_failure(reply: Reply) -> bool:
+    return reply.status == 500 and "conversion webhook" in reply.message
+
+
+def applied_manifest(specimen: Specimen, state: Json) -> tuple[str, Json]:
+    """Who applies the object, and what. Where nobody does yet, it is a newcomer with the object as it reads."""
+    stored = specimen.stored
+    if not stored:
+        return MANAGER, specimen.manifest
+    identity = {"metadata": {"name": metadata_of(stored)["name"]}}
+    for entry in managed_entries(stored):
+        if entry.get("operation") == "Apply" and not entry.get("subresource") and version_of(entry) == specimen.version:
+            return str(entry.get("manager")), applied_by(entry, stored) | identity
+    return MANAGER, {key: value for key, value in state.items() if key != "status"} | identity
+
+
+def keeps_ownership(before: Json, after: Json) -> bool:
+    """A manager can lose its last field fairly. It is all of them at once that shows a wipe."""
+    return not managed_entries(before) or bool(managed_entries(after))
+
+
+async def _observe(trial: Trial, specimen: Specimen, baseline: Baseline, created: Reply) -> None:
+    assert trial.old
+    slot, version, manifest, state = baseline.slot, specimen.version, specimen.manifest, created
+    has_status = manifest.get("status") is not None and "status" in trial.old.subresources(version)
+    if specimen.encoded_stored:
+        if has_status:
+            baseline.takes_status = await _takes_status(trial, specimen)
+        await slot.restore(_restorable(trial, specimen))
+        state = await slot.read(version)
+        if failure := trial.causes(state, manifest):
+            baseline.unconverted = failure[0].text
+            return
+        manager, applied = applied_manifest(specimen, state.body)
+        baseline.can_apply = (await slot.apply(applied, manager, is_dry_run=True)).ok
+    elif has_status:
+        written = await slot.write_status(version, manifest["status"])
+        baseline.takes_status, state = written.ok, written if written.ok else created
+    baseline.encoded_state = state.content
+    labelled = await slot.label(version, is_dry_run=True)
+    baseline.stuck = trial.causes(labelled, manifest)
+    baseline.keeps_ownership = labelled.ok and keeps_ownership(state.body, labelled.body)
+
+
+async def _takes_status(trial: Trial, specimen: Specimen) -> bool:
+    """On a copy, since the server forgives a stored status whatever stays unchanged."""
+    manifest = specimen.manifest
+    copy = trial.slot(manifest, specimen.namespace)
+    await copy.restore({key: value for key, value in _restorable(trial, specimen).items() if key != "status"})
+    return (await copy.write_status(specimen.version, manifest["status"], is_dry_run=True)).ok
+
+
+def _restorable(trial: Trial, specimen: Specimen) -> Json:
+    stored = specimen.stored
+    metadata = {k: v for k, v in metadata_of(stored).items() if k != "resourceVersion" and not k.startswith("deletion")}
+    if trial.has_webhook and not trial.relay:
+        # Tracking a manager at another version takes a conversion, which would be judged without the webhook.
+        others = trial.new.versions.keys() - {specimen.version} if trial.new else set()
+        metadata["managedFields"] = [entry for entry in managed_entries(stored) if version_of(entry) not in others]
+    return stored | {"metadata": metadata}

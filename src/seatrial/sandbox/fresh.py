@@ -1,0 +1,118 @@
+"""What happens when an object's manifest is created under the new CRD, as in a restore or on a new cluster."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from seatrial.model.document import Json
+from seatrial.model.loss import lost, replaced
+from seatrial.model.ownership import version_of
+from seatrial.model.paths import FieldPath, has, overlaps, value_at
+from seatrial.model.rules import objects as rules
+from seatrial.sandbox.baseline import Baseline, is_conversion_failure
+from seatrial.sandbox.causes import unknown_fields
+from seatrial.sandbox.comparing import changed_default, changed_defaults, loss, lost_in_storage, refusals
+from seatrial.sandbox.specimen import Slot
+from seatrial.sandbox.trial import Trial
+from seatrial.sandbox.verdict import Verdict
+
+
+@dataclass
+class Creation:
+    verdicts: list[Verdict] = field(default_factory=list)
+    # What the object's own version drops from the manifest.
+    unknown: list[FieldPath] = field(default_factory=list)
+    # The object as it reads, if it was accepted.
+    state: Json | None = None
+
+
+async def create_again(trial: Trial, manifest: Json, namespace: str | None, takes_status: bool) -> Creation:
+    """Everything that the new CRD does to the manifest, whether or not the old one did it too."""
+    assert trial.new
+    slot, version = trial.slot(manifest, namespace), version_of(manifest)
+    ignores_status = "status" in trial.new.subresources(version)
+    writes_status = ignores_status and takes_status and manifest.get("status") is not None
+    travels = bool(trial.relay and trial.new.has_webhook)
+    reply = await slot.create(manifest, is_dry_run=not (writes_status or travels))
+    creation = Creation(unknown=unknown_fields(reply, manifest) or [])
+    message = f"The new {version} has no such field, so it is dropped from the manifest."
+    creation.verdicts += [loss(manifest, path, message) for path in creation.unknown]
+    fix = "Report it to the authors of the webhook." if is_conversion_failure(reply) else ""
+    creation.verdicts += refusals(rules.INVALID, "It could not be created again", trial.causes(reply, manifest), fix)
+    if not reply.ok:
+        return creation
+    if writes_status:
+        written = await slot.write_status(version, manifest["status"])
+        fix = "Let the old operator write a status that both releases accept, or check that the new one replaces it."
+        creation.verdicts += refusals(
+            rules.INVALID, "Its status could not be written again", trial.causes(written, manifest), fix
+        )
+        reply, ignores_status = (written, False) if written.ok else (reply, True)
+    creation.state = reply.body
+    sent = _without_status(manifest) if ignores_status else manifest
+    if version != trial.new.storage_version and (travels or not trial.new.has_webhook):
+        message = lost_in_storage(trial)
+    creation.verdicts += [loss(manifest, path, message) for path in lost(sent, creation.state)]
+    if travels:
+        creation.verdicts += _changed_values(sent, creation.state, trial.new.storage_version)
+        creation.verdicts += await _round_trips(trial, slot, version, creation.state)
+    return creation
+
+
+def news(trial: Trial, manifest: Json, creation: Creation, baseline: Baseline) -> Iterator[Verdict]:
+    """Those verdicts that do not hold under the old CRD as well."""
+    before = baseline.state
+    # Where the webhook also stored the old state, what that lacks may be the webhook's doing.
+    by_webhook = bool(trial.relay and trial.old and trial.old.has_webhook)
+    for verdict in creation.verdicts:
+        path = verdict.path
+        was_known = baseline.unknown is not None and not any(overlaps(path, old) for old in baseline.unknown)
+        was_dropped_here = was_known and (
+            path in creation.unknown or (by_webhook and value_at(manifest, path) is not None)
+        )
+        if verdict.rule is not rules.LOSES_FIELD or has(before, path) or was_dropped_here:
+            yield verdict
+    if creation.state is not None:
+        yield from _other_defaults(trial, manifest, before, creation.state)
+
+
+def _other_defaults(trial: Trial, manifest: Json, before: Json, after: Json) -> Iterator[Verdict]:
+    """The stored object may keep the default that it was given, but the next one made from its manifest will not."""
+    if "status" not in before or "status" not in after:
+        before, after = _without_status(before), _without_status(after)
+    version = version_of(manifest)
+    yield from (one for one in changed_defaults(trial, version, before, after) if value_at(manifest, one.path) is None)
+    for path in lost(before, after):
+        if not has(manifest, path):
+            yield changed_default(trial, version, path, was_set=True, is_set=False)
+
+
+def _without_status(data: Json) -> Json:
+    return {key: value for key, value in data.items() if key != "status"}
+
+
+async def _round_trips(trial: Trial, slot: Slot, version: str, state: Json) -> list[Verdict]:
+    """A client of each other version reads the object and writes it back."""
+    assert trial.new
+    verdicts = []
+    for other in trial.new.served_versions:
+        if other != version:
+            reply = await slot.label(other)
+            reply = await slot.read(version) if reply.ok else reply
+            what = f"It cannot be written as {other}"
+            verdicts += refusals(
+                rules.REFUSED_AT_STORAGE_VERSION if reply.status == 422 else rules.STUCK,
+                what,
+                trial.causes(reply, state),
+            )
+            if reply.ok:
+                message = f"It does not come back once a client has written the object as {other}."
+                verdicts += [loss(state, path, message) for path in lost(state, reply.body)]
+                verdicts += _changed_values(state, reply.body, other)
+                state = reply.body
+    return verdicts
+
+
+def _changed_values(before: Json, after: Json, other: str) -> list[Verdict]:
+    message = f"It comes back different from the conversion to {other}."
+    changed = [path for path in replaced(before, after) if value_at(before, path) is not None]
+    return [Verdict(rules.VALUE_CHANGES, message, path) for path in changed]

@@ -1,0 +1,138 @@
+"""Lets the sandbox reach the conversion webhook that the user names, and no other address.
+
+The server wants HTTPS with an authority that it knows; a webhook on a desk or behind a port-forward rarely has that.
+"""
+
+import contextlib
+import secrets
+import ssl
+from base64 import b64encode
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import aiohttp
+import orjson
+from aiohttp import web
+
+from seatrial.model.addresses import is_loopback, without_credentials
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, mapping, metadata_of
+from seatrial.model.errors import SeatrialError
+from seatrial.model.paths import ANY, find, value_at
+from seatrial.sandbox.session import Sandbox
+
+_LARGEST_REVIEW = 64 * 1024 * 1024
+# The server itself gives up after 30 seconds.
+_TIMEOUT = aiohttp.ClientTimeout(total=25)
+
+
+@dataclass(frozen=True)
+class Webhook:
+    url: str
+    authority: Path | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            parts = urlsplit(self.url)
+        except ValueError:
+            raise SeatrialError(f"{self} is not a valid URL") from None
+        if not parts.hostname or (
+            parts.scheme != "https" and not (parts.scheme == "http" and is_loopback(parts.hostname))
+        ):
+            raise SeatrialError(f"{self}: a conversion webhook needs an https:// URL, or http:// on this machine")
+
+    def __str__(self) -> str:
+        return without_credentials(self.url)
+
+    def trust(self) -> ssl.SSLContext | bool:
+        """Behind a port-forward, a webhook shows a certificate for its Service and not for this machine."""
+        is_local = is_loopback(urlsplit(self.url).hostname)
+        if self.authority is None:
+            return not is_local
+        try:
+            context = ssl.create_default_context(cafile=self.authority)
+        except OSError as error:
+            raise SeatrialError(f"{self.authority} is not a PEM file of certificates: {error}") from None
+        context.check_hostname = not is_local
+        return context
+
+    def url_for(self, crd: Crd) -> str:
+        """A URL with no path takes the one that the CRD names."""
+        client = mapping(value_at(crd.conversion, ("webhook", "clientConfig")))
+        named = mapping(client.get("service")).get("path") or urlsplit(str(client.get("url") or "")).path
+        parts = urlsplit(self.url)
+        return self.url if parts.path else parts._replace(path="/" + str(named).lstrip("/")).geturl()
+
+
+class Relay:
+    def __init__(self, webhook: Webhook, session: aiohttp.ClientSession) -> None:
+        self._webhook, self._session, self._trust = webhook, session, webhook.trust()
+        self._targets: dict[str, str] = {}
+        self._failure: str | None = None
+        self.address, self.authority = "", b""
+        # The namespace that each of the sandbox's stands for, since a webhook may put it into what it converts.
+        self.namespaces: dict[str, str | None] = {}
+
+    def client_config(self, crd: Crd) -> Json:
+        """The path is a secret, so that no other user of the machine can send anything through."""
+        secret = secrets.token_hex()
+        self._targets[secret] = self._webhook.url_for(crd)
+        return {"url": f"{self.address}/{secret}", "caBundle": b64encode(self.authority).decode()}
+
+    def require_reached(self) -> None:
+        if self._failure:
+            raise SeatrialError(f"the conversion webhook at {self._webhook} {self._failure}")
+
+    async def forward(self, request: web.Request) -> web.Response:
+        target = self._targets.get(request.match_info["secret"])
+        if target is None:
+            raise web.HTTPNotFound
+        review = orjson.loads(await request.read())
+        sent = [metadata_of(data) for _, data in find(review, ("request", "objects", ANY))]
+        own = [metadata.pop("namespace", "") for metadata in sent]
+        for metadata, namespace in zip(sent, own, strict=True):
+            metadata |= {"namespace": real} if (real := self.namespaces.get(namespace, namespace)) else {}
+        answer = await self._post(target, review)
+        for (_, data), namespace in zip(find(answer, ("response", "convertedObjects", ANY)), own, strict=False):
+            metadata_of(mapping(data))["namespace"] = namespace
+        return web.Response(body=orjson.dumps(answer), content_type="application/json")
+
+    async def _post(self, target: str, review: Json) -> Json:
+        headers = {"Content-Type": "application/json", "Accept": "application/json"}
+        try:
+            async with self._session.post(
+                target, data=orjson.dumps(review), headers=headers, ssl=self._trust, allow_redirects=False
+            ) as response:
+                if response.status >= 500:
+                    raise web.HTTPBadGateway(text=f"it answered HTTP {response.status}")
+                if response.status != 200:
+                    self._failure = f"answered HTTP {response.status}; is the path right?"
+                    raise web.HTTPBadGateway
+                return mapping(orjson.loads(await response.read()))
+        except orjson.JSONDecodeError:
+            self._failure = "did not answer with a ConversionReview"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            self._failure = f"did not answer: {without_credentials(str(error)) or 'timed out'}"
+        raise web.HTTPBadGateway
+
+
+@contextlib.asynccontextmanager
+async def open_relay(sandbox: Sandbox, webhook: Webhook) -> AsyncIterator[Relay]:
+    async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
+        relay = Relay(webhook, session)
+        await sandbox.plane.client()
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(sandbox.plane.certificate, sandbox.plane.key)
+        application = web.Application(client_max_size=_LARGEST_REVIEW)
+        application.router.add_post("/{secret}", relay.forward)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+            relay.address = f"https://127.0.0.1:{runner.addresses[0][1]}"
+            relay.authority = sandbox.plane.certificate.read_bytes()
+            yield relay
+        finally:
+            await runner.cleanup()

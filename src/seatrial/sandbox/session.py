@@ -1,0 +1,108 @@
+"""A running sandbox: the API server's client, and a way past it into etcd."""
+
+import asyncio
+import base64
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import aiohttp
+import orjson
+
+from seatrial.kube.client import JSON, NO_RETRIES
+from seatrial.kube.reply import Reply
+from seatrial.model.document import Json
+from seatrial.model.errors import SeatrialError
+from seatrial.model.progress import Progress
+from seatrial.sandbox.binaries import find_binaries, parse_minor
+from seatrial.sandbox.control_plane import ControlPlane, control_plane
+
+Item = TypeVar("Item")
+
+_IN_FLIGHT = 4 * min(os.cpu_count() or 1, 16)
+_LONGEST_SOCKET_PATH = 100
+_ETCD_FAULT = re.compile(r"etcdserver: (?!request is too large)|code = Unavailable").search
+
+
+class Sandbox:
+    def __init__(
+        self, plane: ControlPlane, etcd: aiohttp.ClientSession, wanted: str | None, progress: Progress
+    ) -> None:
+        self.plane = plane
+        self._etcd, self._wanted, self._progress = etcd, wanted, progress
+        self._turns = asyncio.Semaphore(_IN_FLIGHT)
+        self._serials = itertools.count()
+
+    async def ask(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        content_type: str = JSON,
+        accept: str = JSON,
+    ) -> Reply:
+        """Nothing is retried: here a 500 is an answer."""
+        client = await self.plane.client()
+        async with self._turns:
+            reply = await client.request(
+                method, path, body, params=params, content_type=content_type, accept=accept, retries=NO_RETRIES
+            )
+        if reply.status in (401, 429, 503, 504) or (reply.status == 500 and _ETCD_FAULT(reply.message)):
+            raise SeatrialError(f"the sandbox could not answer: {reply.message}")
+        return reply
+
+    async def version(self) -> str:
+        """Says so if it is not the minor version that was asked for."""
+        actual = str((await self.ask("GET", "/version")).require("read the sandbox's version")["gitVersion"])
+        if self._wanted and parse_minor(self._wanted) != parse_minor(actual):
+            wanted = f"1.{parse_minor(self._wanted)}"
+            self._progress.note(f"The sandbox runs Kubernetes {actual}, the nearest to {wanted} that can be had.")
+        return actual
+
+    def unique_name(self) -> str:
+        return f"seatrial-{next(self._serials)}"
+
+    async def restore(self, key: str, data: Json) -> None:
+        """Stores what a cluster holds exactly as it is. A write through the server would validate and change it."""
+        await self.plane.client()
+        fields = {"key": f"/registry/{key}".encode(), "value": orjson.dumps(data)}
+        body = orjson.dumps({name: base64.b64encode(value).decode() for name, value in fields.items()})
+        try:
+            async with self._turns, self._etcd.post("http://etcd/v3/kv/put", data=body) as response:
+                if not response.ok:
+                    raise SeatrialError(f"the sandbox's etcd refused a write: {await response.text()}")
+        except aiohttp.ClientError as error:
+            raise SeatrialError(f"the sandbox's etcd did not answer: {error}") from None
+
+
+@contextlib.asynccontextmanager
+async def open_sandbox(kube_version: str | None = None, progress: Progress | None = None) -> AsyncIterator[Sandbox]:
+    """It is still starting when you get it; the first question waits."""
+    progress = progress or Progress()
+    binaries = await find_binaries(parse_minor(kube_version) if kube_version else None, progress)
+    async with control_plane(binaries) as plane, contextlib.AsyncExitStack() as stack:
+        socket = str(plane.etcd_socket)
+        if len(os.fsencode(socket)) > _LONGEST_SOCKET_PATH:
+            folder = os.open(plane.folder, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            socket = f"/proc/self/fd/{folder}/{plane.etcd_socket.name}"
+        etcd = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket)))
+        yield Sandbox(plane, etcd, kube_version, progress)
+
+
+async def for_each(items: Iterable[Item], work: Callable[[Item], Awaitable[None]]) -> None:
+    """Works on several items at a time, without making a task for each."""
+    remaining = iter(items)
+
+    async def worker() -> None:
+        for item in remaining:
+            await work(item)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(_IN_FLIGHT):
+            group.create_task(worker())
