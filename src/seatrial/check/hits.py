@@ -78,4 +78,4 @@ def _counted(finding: Finding, hits: int) -> Finding:
     )
 
 
-_FIXES = ("Check any objects that you did not give here.", "Each of them has a finding of its own.")
+_FIXES = ("Check any objects that you did not give here.", "Each object that it hits has a finding of its own.")

@@ -8,10 +8,11 @@ from seatrial.model.findings import Coverage, Finding, Report
 from seatrial.model.paths import format_path
 from seatrial.model.release import Release, Scan
 from seatrial.model.rules.crds import ROLLBACK_BLOCKED
-from seatrial.model.rules.objects import UNRENDERED
+from seatrial.model.rules.objects import INVALID, LOSES_FIELD, STUCK, UNRENDERED
 from seatrial.model.text import listing
 
 NEVER_CHECKED = ["admission webhooks and policies", "the operator's behaviour"]
+_GRAVEST_FIRST = (LOSES_FIELD.name, STUCK.name, INVALID.name)
 
 
 def report_on(old: Release, new: Release, findings: Iterable[Finding], coverage: Coverage) -> Report:
@@ -46,4 +47,8 @@ def _reading_order(finding: Finding) -> tuple[object, ...]:
     place = finding.location
     where = (place.file or "", place.line or 0) if place and finding.object else ("", 0)
     subject = finding.crd or "", str(finding.object), finding.version or "", format_path(finding.path)
-    return finding.severity.rank, finding.object is not None, where, subject, finding.rule, finding.variant
+    gravity = (
+        _GRAVEST_FIRST.index(finding.rule) if finding.rule in _GRAVEST_FIRST else len(_GRAVEST_FIRST),
+        finding.rule,
+    )
+    return finding.severity.rank, finding.object is not None, where, subject, gravity, finding.variant

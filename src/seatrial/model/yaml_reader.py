@@ -4,6 +4,7 @@ PyYAML's own loaders disagree with kubectl on about half of the edge cases, and 
 """
 
 import base64
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +33,18 @@ def read_yaml(text: str, file: str) -> Iterator[Document]:
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         raise InputError(file, line, f"not valid YAML: {error.reason}") from None
+
+
+def escaped_slash(text: str) -> int | None:
+    """The line, from 0, of a `\\/` in double quotes. libyaml and kustomize read that, and kubectl does not."""
+    if "\\/" not in text or text.lstrip().startswith("{"):
+        return None
+    with contextlib.suppress(yaml.YAMLError):
+        for token in iter(CParser(text).get_token, None):
+            written = text[token.start_mark.index : token.end_mark.index]
+            if getattr(token, "style", "") == '"' and "\\/" in written.replace("\\\\", ""):
+                return int(token.start_mark.line)
+    return None
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:

@@ -34,8 +34,8 @@ class Entry:
         versions = listing(dict.fromkeys(place.version for place in self.places if place.version))
         crds = {place.crd for place in self.places}
         subject = count(len(crds), "CRD") if len(crds) > 1 else first.crd or count(len(self.places), "place")
-        where = count(len(paths), "field") if len(paths) > 1 else paths.pop()
-        return " ".join(filter(None, [subject, versions if len(crds) == 1 else "", where]))
+        subject = " ".join(filter(None, [subject, versions if len(crds) == 1 else ""]))
+        return f"{count(len(paths), 'field')} of {subject}" if len(paths) > 1 else f"{subject} {paths.pop()}".strip()
 
 
 def sections(findings: list[Finding]) -> dict[str, list[Entry]]:

@@ -31,7 +31,9 @@ def _section(entries: list[Entry], view: View) -> list[str]:
     lines: list[str] = []
     for shown, entry in enumerate(entries):
         block = ["", *_entry(entry, view)]
-        if lines and not view.verbose and len(lines) + len(block) > _SCREEN_LINES:
+        # A schema change with hits only repeats what the entries of its objects have said.
+        is_spare = len(lines) + len(block) > _SCREEN_LINES or entry.places[0].extra.get("hits")
+        if lines and not view.verbose and is_spare:
             return [*lines, "", *_wrap(f"{left_out(entries[shown:])} --verbose shows them.", view, first="")]
         lines += block
     return lines

@@ -90,6 +90,7 @@ def _listed(cause: Json, data: Json) -> Cause:
     if quoted := _WITH_VALUE.match(text):
         detail = quoted[2][_length_of_value(quoted[2]) :].removeprefix(": ")
         text = detail if quoted[1] == "Invalid value" and detail else f"{quoted[1]}: {detail}".removesuffix(": ")
+        text = text.replace("Unsupported value: supported values:", "the allowed values are")
     if field in ("", "<nil>") and (named := _NAMES_FIELD.match(text)):
         field = named[1]
     text = _ECHOED_VALUE.sub(r"\1", _SUBJECT.sub("", _NAMES_FIELD.sub("", text)))

@@ -35,20 +35,21 @@ def lost_in_storage(trial: Trial) -> str:
 
 
 def changed_defaults(trial: Trial, version: str, before: Json, after: Json) -> Iterator[Verdict]:
-    """Values that appear or change. They are quoted from the schemas, since those in the object may be secret."""
+    """For values that appear or change."""
     for path in (*lost(after, before), *replaced(before, after)):
-        yield changed_default(trial, version, path, was_set=value_at(before, path) is not None)
+        yield changed_default(trial, version, path)
 
 
-def changed_default(trial: Trial, version: str, path: FieldPath, was_set: bool, is_set: bool = True) -> Verdict:
-    was, now = (_default(crd, version, path) for crd in (trial.old, trial.new))
-    if trial.relay and trial.has_webhook and was == now:
+def changed_default(trial: Trial, version: str, path: FieldPath) -> Verdict:
+    """Quotes the schemas, since a value in the object may be a secret. The default may be a whole mapping above."""
+    for length in range(len(path), 0, -1):
+        was, now = (_default(crd, version, path[:length]) for crd in (trial.old, trial.new))
+        if was != now:
+            words = ["none" if value is None else literal(value) for value in (was, now)]
+            return Verdict(DEFAULT_CHANGES, "Its default changes from {} to {}.".format(*words), path[:length])
+    if trial.relay and trial.has_webhook:
         return Verdict(VALUE_CHANGES, "The conversion webhook changes it.", path)
-    words = [
-        literal(value) if present and value is not None else "none"
-        for value, present in ((was, was_set), (now, is_set))
-    ]
-    return Verdict(DEFAULT_CHANGES, "Its default changes from {} to {}.".format(*words), path)
+    return Verdict(DEFAULT_CHANGES, "It reads differently under the new CRD.", path)
 
 
 def _default(crd: Crd | None, version: str, path: FieldPath) -> object:

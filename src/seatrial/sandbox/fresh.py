@@ -10,7 +10,7 @@ from seatrial.model.paths import FieldPath, has, overlaps, value_at
 from seatrial.model.rules import objects as rules
 from seatrial.sandbox.baseline import Baseline, is_conversion_failure
 from seatrial.sandbox.causes import unknown_fields
-from seatrial.sandbox.comparing import changed_default, changed_defaults, loss, lost_in_storage, refusals
+from seatrial.sandbox.comparing import changed_default, loss, lost_in_storage, refusals
 from seatrial.sandbox.specimen import Slot
 from seatrial.sandbox.trial import Trial
 from seatrial.sandbox.verdict import Verdict
@@ -80,10 +80,9 @@ def _other_defaults(trial: Trial, manifest: Json, before: Json, after: Json) -> 
     if "status" not in before or "status" not in after:
         before, after = _without_status(before), _without_status(after)
     version = version_of(manifest)
-    yield from (one for one in changed_defaults(trial, version, before, after) if value_at(manifest, one.path) is None)
-    for path in lost(before, after):
-        if not has(manifest, path):
-            yield changed_default(trial, version, path, was_set=True, is_set=False)
+    dropped = [path for path in lost(before, after) if not has(manifest, path)]
+    for path in (*dropped, *lost(after, before), *replaced(before, after)):
+        yield changed_default(trial, version, path)
 
 
 def _without_status(data: Json) -> Json:

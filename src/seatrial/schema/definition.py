@@ -100,7 +100,7 @@ def _names(old: Crd, new: Crd) -> Iterator[Difference]:
     before, after = _all_names(old), _all_names(new)
     for noun, names in before.items():
         if gone := [name for name in names if name not in after[noun]]:
-            message = f"The {noun} {listing(gone)} is gone."
+            message = f"No longer a {noun}: {listing(gone)}."
             yield Difference(rules.LOOKUP_REMOVED.finding(message, variant=noun, **_about(new, "spec", "names")))
 
 
@@ -135,7 +135,7 @@ def _lookups(old: Crd, new: Crd, version: str) -> Iterator[Difference]:
             [str(mapping(entry).get(name)) for entry in sequence(crd.versions[version].get(key))] for crd in (old, new)
         )
         if gone := [entry for entry in before if entry not in after]:
-            message = f"The {noun} {listing(gone)} is gone."
+            message = f"No longer a {noun}: {listing(gone)}."
             yield Difference(rules.LOOKUP_REMOVED.finding(message, variant=key, **_about(new, key, version=version)))
 
 

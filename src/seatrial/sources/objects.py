@@ -8,8 +8,9 @@ from seatrial.model.crd import Crd
 from seatrial.model.document import Document, metadata_of, split_api_version
 from seatrial.model.errors import SeatrialError
 from seatrial.model.ownership import last_applied
-from seatrial.model.release import Scan
+from seatrial.model.release import Scan, Unrendered
 from seatrial.model.text import listing
+from seatrial.model.yaml_reader import escaped_slash
 from seatrial.sources import cluster
 from seatrial.sources.files import read_manifests
 from seatrial.sources.spec import Form, Source, SourceOptions
@@ -51,6 +52,8 @@ async def read_objects(
                 scan.passed_over["otherKinds"] += 1
                 continue
             is_conclusive = True
+            if _is_unreadable_to_kubectl(document, scan):
+                continue
             is_dump = {"uid", "resourceVersion"} <= metadata_of(document.data).keys()
             for found in _live(document, crd) if is_dump else [Found(document, crd, Role.MANIFEST)]:
                 yield found
@@ -73,6 +76,17 @@ async def _from_cluster(source: Source, crds: Sequence[Crd], options: SourceOpti
                     [Found(document, known[name], Role.OWNER_VIEW)] if is_view else _live(document, known[name])
                 ):
                     yield found
+
+
+def _is_unreadable_to_kubectl(document: Document, scan: Scan) -> bool:
+    start = document.origin.start
+    line = None if document.origin.rendered_by else escaped_slash(document.origin.text)
+    if line is not None:
+        what, remedy = "A manifest with the escape \\/, which kubectl refuses,", "Remove the backslash."
+        where = replace(start, line=(start.line or 1) + line)
+        scan.passed_over["unreadable"] += 1
+        scan.unrendered.append(Unrendered(where, frozenset([document.data["kind"]]), what, remedy))
+    return line is not None
 
 
 def _live(document: Document, crd: Crd) -> Iterator[Found]:

@@ -56,7 +56,7 @@ USES_DEPRECATED = Rule(
     "The object uses a version, or sets a field, that is newly described as deprecated, ignored or unsupported. The "
     "server still accepts it, but the operator may no longer act on it.",
     "Read the release's upgrade notes, and move to what replaces it.",
-    "uses something deprecated at {path}",
+    "uses the deprecated {path}",
 )
 UNVERIFIED = Rule(
     "object-unverified",
