@@ -21,8 +21,12 @@ MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
+# Accept headers that leave out everything but `metadata`.
+METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+
 PAGE_SIZE = 500
-_PASSING_FAULTS = frozenset({500, 502, 503, 504})
+_LONGEST_ASKED_DELAY = 60
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,12 @@ class Retries:
 
     def delay(self, attempt: int, asked: float | None = None) -> float:
         backoff = self.first_delay * 2.0**attempt * random.uniform(0.5, 1)
-        return min(max(backoff, asked or 0), self.longest_delay)
+        return max(min(backoff, self.longest_delay), min(asked or 0, _LONGEST_ASKED_DELAY))
 
 
 NO_RETRIES = Retries(attempts=1)
+# About a minute in all, which outlasts the restart of an API server.
+PATIENT = Retries(attempts=18, longest_delay=5)
 
 
 class Client:
@@ -44,7 +50,7 @@ class Client:
 
     def __init__(self, connection: Connection, retries: Retries | None = None, timeout: float = 90) -> None:
         self.connection = connection
-        self._retries = retries or Retries()
+        self.retries = retries or Retries()
         self._timeout = aiohttp.ClientTimeout(total=timeout, sock_connect=10)
         self._credentials: Credentials | None = None
         self._renewing = asyncio.Lock()
@@ -76,7 +82,7 @@ class Client:
         retries: Retries | None = None,
     ) -> Reply:
         """Returns the server's last answer, whatever its status. Raises UnreachableError if none came."""
-        retries = retries or self._retries
+        retries = retries or self.retries
         repeatable = method == "GET" if idempotent is None else idempotent
         url = URL(self.connection.server + path + (f"?{urlencode(params)}" if params else ""), encoded=True)
         content = body if body is None or isinstance(body, bytes) else orjson.dumps(body)
@@ -91,7 +97,9 @@ class Client:
                 if is_last or isinstance(error, aiohttp.ClientSSLError) or not (repeatable or never_sent):
                     raise UnreachableError(f"cluster {self.connection.name} did not answer: {_cause(error)}") from None
             else:
-                if is_last or not (reply.status == 429 or (repeatable and reply.status in _PASSING_FAULTS)):
+                # A 500 that keeps coming is a broken webhook or object, not a server on its way back.
+                is_last = is_last or (reply.status == 500 and attempt + 1 >= Retries.attempts)
+                if is_last or not (reply.status == 429 or (repeatable and reply.may_pass)):
                     return reply
                 asked = reply.retry_after
             await asyncio.sleep(retries.delay(attempt, asked))
@@ -109,7 +117,7 @@ class Client:
         while True:
             reply = await self.request("GET", path, params=query, accept=accept)
             token = metadata_of(reply.body).get("continue")
-            if reply.status == 410 and token and expiries < self._retries.attempts:
+            if reply.status == 410 and token and expiries < self.retries.attempts:
                 expiries += 1
             else:
                 expiries = 0

@@ -1,5 +1,6 @@
 """What an API server answered."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,9 @@ import orjson
 from seatrial.model.document import Json, mapping
 from seatrial.model.errors import SeatrialError
 from seatrial.model.text import shorten
+
+_UNKNOWN_VERSION = re.compile(r"invalid group/version: [\w.-]+/([\w-]+)")
+_DENIER = re.compile(r"""(admission webhook "[^"]+") denied the request|(ValidatingAdmissionPolicy '[^']+')""")
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +38,23 @@ class Reply:
     @property
     def message(self) -> str:
         return str(self.body.get("message") or f"HTTP {self.status}")
+
+    @property
+    def removed_version(self) -> str | None:
+        """The version that an object is stored at, if the request failed because its CRD no longer has it."""
+        match = _UNKNOWN_VERSION.search(self.message) if self.status == 500 else None
+        return match[1] if match else None
+
+    @property
+    def denier(self) -> str | None:
+        """The admission webhook or policy that said no. It chooses the status itself, so that says nothing."""
+        match = None if self.ok else _DENIER.search(self.message)
+        return match[1] or match[2] if match else None
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether this is a fault of the server that could be gone in a moment."""
+        return self.status in (500, 502, 503, 504) and not (self.removed_version or self.denier)
 
     def require(self, action: str) -> Json:
         """The body of a success. `action` completes "could not ..." in the error for anything else."""

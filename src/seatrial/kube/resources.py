@@ -1,6 +1,6 @@
 """The URL paths of resources."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from seatrial.model.crd import Crd
@@ -19,6 +19,14 @@ class Resource:
     @property
     def api_version(self) -> str:
         return f"{self.group}/{self.version}" if self.group else self.version
+
+    @property
+    def name(self) -> str:
+        """As kubectl takes it, and as a CRD is named."""
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+    def at(self, version: str) -> "Resource":
+        return self if version == self.version else replace(self, version=version)
 
     def path(self, namespace: str | None = None, name: str | None = None, subresource: str | None = None) -> str:
         steps = ["apis", self.group] if self.group else ["api"]

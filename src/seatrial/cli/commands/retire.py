@@ -1,0 +1,70 @@
+import click
+
+from seatrial.cli.options import cluster_options
+from seatrial.cli.reporting import Reporting, reporting_options
+from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, release_options
+from seatrial.cli.storage_options import (
+    check_etcd_flags,
+    confirm,
+    default_save_file,
+    duration,
+    etcd_options,
+    yes_option,
+)
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.storage.etcd_options import EtcdOptions
+
+
+@click.command(epilog=SOURCE_HELP)
+@click.argument("crd")
+@click.argument("version")
+@click.option("--resources", metavar="SOURCE", multiple=True, help="Manifests, to show that they have moved on.")
+@click.option("--force", is_flag=True, help="Go ahead although clients depend on it. Stored objects still refuse.")
+@click.option("--dry-run", is_flag=True, help="Say whether it could be retired, and write nothing.")
+@click.option("--observe", type=duration, default="5s", help="Watch the metrics this long for requests. [default: 5s]")
+@yes_option
+@etcd_options
+@release_options
+@cluster_options
+@reporting_options
+def retire(
+    crd: str,
+    version: str,
+    resources: tuple[str, ...],
+    force: bool,
+    dry_run: bool,
+    observe: float,
+    yes: bool,
+    etcd: EtcdOptions,
+    flags: SourceFlags,
+    cluster: ClusterOptions,
+    reporting: Reporting,
+) -> int:
+    """Stop serving an old version of a CRD, then remove it.
+
+    It refuses while objects may be stored at VERSION, or a client still depends on it.
+    """
+    from seatrial.cli.progress import drawn_progress
+    from seatrial.cli.running import run_async
+    from seatrial.kube.client import Client
+    from seatrial.kube.kubeconfig import connect
+    from seatrial.model.findings import Report
+    from seatrial.storage import retire as retiring
+
+    check_etcd_flags(etcd)
+    if cluster.namespace:
+        raise click.UsageError("a version is retired for the whole cluster, so --namespace does not apply")
+    sources = [flags.source(text) for text in resources]
+    version = version.rpartition("/")[2]
+    request = retiring.Request(
+        crd, version, default_save_file(), sources, flags.options(cluster), etcd, observe, force, dry_run
+    )
+
+    async def work() -> Report:
+        async with Client(connect(cluster)) as client:
+            confirm(f"Retire {version} of {crd} in cluster {client.connection.name}, if it is unused?", yes or dry_run)
+            with drawn_progress() as progress:
+                return await retiring.retire(client, request, progress)
+
+    report = run_async(work())
+    return reporting.finish(report) or int(report.extra["refused"])

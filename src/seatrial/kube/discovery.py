@@ -1,0 +1,75 @@
+"""Which resources a cluster serves, and which of them a user's word means."""
+
+import asyncio
+from dataclasses import dataclass
+
+from seatrial.kube.client import Client, Retries
+from seatrial.kube.resources import Resource
+from seatrial.model.document import Json, split_api_version
+
+_PARALLEL_READS = 8
+# An aggregated API that is down stays down, and must not hold up the rest.
+_BRIEFLY = Retries(attempts=3)
+
+
+@dataclass(frozen=True)
+class Served:
+    resource: Resource
+    kind: str
+    namespaced: bool
+    verbs: frozenset[str]
+    has_status: bool
+    aliases: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Discovery:
+    # By name, each at the version that its group prefers.
+    resources: dict[str, Served]
+    # The group versions that did not answer.
+    unavailable: list[str]
+
+    def matching(self, word: str) -> list[Served]:
+        """As kubectl reads `secrets`, `deploy`, `Widget` and `widget.example.com`."""
+        word = word.lower()
+        if word in self.resources:
+            return [self.resources[word]]
+        alias, _, group = word.partition(".")
+        return [one for one in self.resources.values() if alias in one.aliases and group in ("", one.resource.group)]
+
+
+async def discover(client: Client) -> Discovery:
+    api_versions = ["v1"]
+    for group in (await client.get("/apis")).get("groups") or []:
+        api_versions += dict.fromkeys(one["groupVersion"] for one in (group["preferredVersion"], *group["versions"]))
+    turn = asyncio.Semaphore(_PARALLEL_READS)
+
+    async def read(api_version: str) -> list[Json] | None:
+        async with turn:
+            path = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
+            reply = await client.request("GET", path, retries=_BRIEFLY)
+        return list(reply.body.get("resources") or []) if reply.ok or reply.status == 404 else None
+
+    found = Discovery({}, [])
+    for api_version, listed in zip(api_versions, await asyncio.gather(*map(read, api_versions)), strict=True):
+        if listed is None:
+            found.unavailable.append(api_version)
+        for served in _served(api_version, listed or []):
+            found.resources.setdefault(served.resource.name, served)
+    return found
+
+
+def _served(api_version: str, listed: list[Json]) -> list[Served]:
+    names = {entry["name"] for entry in listed}
+    return [
+        Served(
+            Resource(*split_api_version(api_version), entry["name"]),
+            entry["kind"],
+            bool(entry.get("namespaced")),
+            frozenset(entry.get("verbs") or ()),
+            f"{entry['name']}/status" in names,
+            frozenset({entry["name"], entry["kind"].lower(), *(entry.get("shortNames") or ())}),
+        )
+        for entry in listed
+        if "/" not in entry["name"]
+    ]

@@ -1,0 +1,114 @@
+"""Reads and edits live CRDs."""
+
+from collections.abc import Callable
+
+from seatrial.kube.client import MERGE_PATCH, METADATA_LIST, METADATA_ONLY, Client
+from seatrial.kube.reply import Reply
+from seatrial.kube.resources import CRDS
+from seatrial.model.crd import Crd
+from seatrial.model.document import Document, Json, Location, Origin, metadata_of
+from seatrial.model.errors import SeatrialError
+from seatrial.model.ownership import managed_entries
+from seatrial.storage.editing import MANAGER
+from seatrial.storage.relabelling import is_ours, setting
+
+_ATTEMPTS = 12
+_CONFLICTS = (409, 410)
+
+
+class CrdChangedError(Exception):
+    """What was proved about a CRD's objects no longer holds. The text completes "the CRD ..."."""
+
+
+async def crd_names(client: Client) -> list[str]:
+    return [item["metadata"]["name"] async for item in client.items(CRDS.path(), accept=METADATA_LIST)]
+
+
+async def read_crd(client: Client, name: str) -> Crd | None:
+    reply = await client.request("GET", CRDS.path(name=name))
+    return None if reply.status == 404 else _crd(client, reply.require(f"read the CRD {name}"))
+
+
+async def reread(client: Client, crd: Crd) -> Crd:
+    """The CRD as it is now. Raises CrdChangedError unless its versions have been the same all along."""
+    reply = await client.request("GET", CRDS.path(name=crd.name), accept=METADATA_ONLY)
+    if reply.ok and metadata_of(reply.body)["resourceVersion"] == metadata_of(crd.data)["resourceVersion"]:
+        return crd
+    now = await read_crd(client, crd.name)
+    if now is None or metadata_of(now.data)["uid"] != metadata_of(crd.data)["uid"]:
+        raise CrdChangedError("was deleted")
+    if now.storage_version != crd.storage_version:
+        raise CrdChangedError(f"had its storage version changed to {now.storage_version}")
+    if now.versions != crd.versions or now.has_webhook != crd.has_webhook:
+        raise CrdChangedError("had its versions or its conversion changed")
+    # One edit, such as a new caBundle, is in plain sight. Two could have moved the storage version away and back.
+    edits = metadata_of(now.data)["generation"] - metadata_of(crd.data)["generation"]
+    if edits > 1 or set(now.stored_versions) - set(crd.stored_versions):
+        raise CrdChangedError("was edited more than once, which may have moved its storage version away and back")
+    return now
+
+
+async def edit_crd(
+    client: Client, crd: Crd, change: Callable[[Crd], Json], doing: str, subresource: str | None = None
+) -> Crd:
+    """Sends the merge patch that `change` makes from the CRD as it is now. `doing` completes "could not ..."."""
+    for _ in range(_ATTEMPTS):
+        crd = await reread(client, crd)
+        patch = change(crd)
+        reply = await _patch(client, crd, patch, subresource)
+        if reply.status not in _CONFLICTS:
+            return await _give_back(client, _crd(client, reply.require(doing)), managed_entries(crd.data))
+        # A write whose answer was lost conflicts with itself when it is sent again.
+        now = await read_crd(client, crd.name)
+        if now and "spec" in patch and now.spec["versions"] == patch["spec"]["versions"]:
+            return await _give_back(client, now, managed_entries(crd.data))
+    raise SeatrialError(f"could not {doing}: something else keeps writing the CRD")
+
+
+async def set_stored_versions(client: Client, crd: Crd, versions: list[str]) -> Crd:
+    doing = f"set status.storedVersions of {crd.name}"
+    return await edit_crd(client, crd, lambda _: {"status": {"storedVersions": versions}}, doing, "status")
+
+
+def with_versions(versions: list[Json]) -> Json:
+    return {"spec": {"versions": versions}}
+
+
+def serving(crd: Crd, names: list[str], served: bool) -> Json:
+    return with_versions([one | {"served": served} if one["name"] in names else one for one in crd.spec["versions"]])
+
+
+def lacking(crd: Crd, names: list[str]) -> Json:
+    return with_versions([one for one in crd.spec["versions"] if one["name"] not in names])
+
+
+async def _give_back(client: Client, crd: Crd, before: list[Json]) -> Crd:
+    """Our write took `spec.versions` from its owner, whose next server-side apply would then conflict with us."""
+    for _ in range(_ATTEMPTS):
+        entries = managed_entries(crd.data)
+        if not any(map(is_ours, entries)):
+            break
+        # The server's own controllers write status at once, and what they wrote since is theirs.
+        status = [entry for entry in entries if entry.get("subresource")]
+        kept = [entry for entry in before if not entry.get("subresource")] + status
+        reply = await _patch(client, crd, setting([entry for entry in kept if not is_ours(entry)]))
+        if reply.status not in _CONFLICTS:
+            return _crd(client, reply.body) if reply.ok else crd
+        crd = await reread(client, crd)
+    return crd
+
+
+async def _patch(client: Client, crd: Crd, patch: Json, subresource: str | None = None) -> Reply:
+    guard = {"resourceVersion": metadata_of(crd.data)["resourceVersion"]}
+    return await client.request(
+        "PATCH",
+        CRDS.path(name=crd.name, subresource=subresource),
+        patch | {"metadata": metadata_of(patch) | guard},
+        params={"fieldManager": MANAGER},
+        content_type=MERGE_PATCH,
+        idempotent=True,
+    )
+
+
+def _crd(client: Client, data: Json) -> Crd:
+    return Crd.read(Document(data, Origin(Location(cluster=client.connection.name))))

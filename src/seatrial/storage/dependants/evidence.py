@@ -1,0 +1,47 @@
+"""What a search for dependants is about, and what it found."""
+
+from dataclasses import dataclass, field
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Location
+from seatrial.model.findings import Finding, Rule
+from seatrial.model.rules import storage
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """A version that is on its way out. It need not be in the CRD any more."""
+
+    crd: Crd
+    version: str
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.crd.group}/{self.version}"
+
+    def finding(self, rule: Rule, dependant: str, message: str, fix: str = "", **extra: object) -> Finding:
+        return rule.finding(
+            message,
+            fix=fix,
+            crd=self.crd.name,
+            version=self.version,
+            location=self.crd.origin.start,
+            variant=dependant,
+            extra=({"dependant": dependant} if dependant else {}) | extra,
+        )
+
+
+@dataclass
+class Evidence:
+    cluster: str
+    findings: list[Finding] = field(default_factory=list)
+
+    def unverified(self, what: str, message: str, fix: str = "") -> None:
+        """`what` names the place in the report's coverage."""
+        location = Location(cluster=self.cluster)
+        finding = storage.UNVERIFIED.finding(message, fix=fix, location=location, variant=what, extra={"what": what})
+        self.findings.append(finding)
+
+    @property
+    def not_checked(self) -> list[str]:
+        return [finding.variant for finding in self.findings if finding.rule == storage.UNVERIFIED.name]

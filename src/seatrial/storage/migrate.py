@@ -1,0 +1,44 @@
+"""`seatrial migrate`: the whole chain, for any number of resources."""
+
+from collections.abc import Sequence
+
+from seatrial.kube.client import Client
+from seatrial.model.findings import Report
+from seatrial.model.progress import Progress
+from seatrial.storage.admission import read_admission
+from seatrial.storage.definitions import crd_names, read_crd
+from seatrial.storage.migration import Migration, Options
+from seatrial.storage.migration_report import report
+from seatrial.storage.settling import pause, request_timeout
+from seatrial.storage.targets import Target, resolve
+
+# Our own write must not go through an API server that has yet to hear of the new storage version.
+_HEAD_START = 0.1
+
+
+async def find_targets(client: Client, words: Sequence[str], every_crd: bool) -> list[Target]:
+    targets = {target.resource.name: target for target in await resolve(client, words)}
+    for name in await crd_names(client) if every_crd else []:
+        if name not in targets and (crd := await read_crd(client, name)) and crd.served_versions:
+            targets[name] = Target.of(crd)
+    return list(targets.values())
+
+
+async def migrate(
+    client: Client, targets: Sequence[Target], options: Options, progress: Progress | None = None
+) -> Report:
+    progress = progress or Progress()
+    admission = await read_admission(client)
+    migrations = [Migration(client, target, options, admission, progress) for target in targets]
+    settle = await request_timeout(client) if options.settle is None else options.settle
+    if any(migration.awaits_settling for migration in migrations):
+        await pause(settle * _HEAD_START, "Letting every API server see the storage version", progress)
+    for migration in migrations:
+        await migration.rewrite()
+    waiting = [migration for migration in migrations if migration.awaits_settling]
+    if waiting and settle:
+        progress.note(f"Waiting {settle:g} s for writes that began before the storage version changed (--settle).")
+        await pause(settle, "Settling", progress)
+    for migration in migrations:
+        await migration.finish(settled=migration in waiting)
+    return report(migrations, options)

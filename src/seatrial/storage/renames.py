@@ -1,0 +1,130 @@
+"""Finds who owns a field that a conversion webhook renames, so that its owner can be given the new name.
+
+Only the webhook knows what it renames. But a trial apply of another value at the new version conflicts with exactly
+the managers whose old fields that would change, and the server names them.
+"""
+
+import asyncio
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, mapping
+from seatrial.model.ownership import managed_entries, version_of
+from seatrial.model.paths import FieldPath
+from seatrial.storage.editing import Editor
+from seatrial.storage.field_sets import Owned, as_field_path, holding, keys_in, leaves
+from seatrial.storage.relabelling import Relabeller, Split
+from seatrial.storage.shapes import schema_of
+
+_NOT_CONTENT = ("apiVersion", "kind", "metadata")
+_CACHED_ANSWERS = 10_000
+
+
+@dataclass
+class Renames:
+    # By the index of the entry.
+    gains: dict[int, set[Owned]] = field(default_factory=lambda: defaultdict(set))
+    # New fields for which the server gave no answer. They are left without an owner.
+    unknown: list[FieldPath] = field(default_factory=list)
+
+
+class RenameFinder:
+    def __init__(self, crd: Crd, relabeller: Relabeller) -> None:
+        self._crd, self._relabeller = crd, relabeller
+        self._version = crd.storage_version
+        self._schema = schema_of(crd, self._version)
+        self._answers: dict[tuple[object, ...], frozenset[str]] = {}
+        self._asking: dict[tuple[object, ...], asyncio.Lock] = {}
+
+    async def find(self, editor: Editor) -> Renames:
+        entries = managed_entries({"metadata": editor.sighting.metadata})
+        splits = [self._relabeller.split(entry, self._version) for entry in entries]
+        renamed = {
+            index: splits[index]
+            for index, entry in enumerate(entries)
+            if splits[index].undeclared and self._relabeller.is_stale(entry) and version_of(entry) in self._crd.versions
+        }
+        renames = Renames()
+        if not renamed:
+            return renames
+        view = await editor.view(self._version)
+        content = {key: value for key, value in view.items() if key not in _NOT_CONTENT}
+        owned = frozenset().union(*(split.declared for split in splits))
+        names = [_name_in_conflicts(entry) for entry in entries]
+        shape = tuple((names[index], split.undeclared) for index, split in renamed.items())
+        for path, value, schema in leaves(content, self._schema):
+            if not path or path in owned:
+                continue
+            if not path[-1].startswith("f:"):
+                owners = [index for index, split in renamed.items() if _owns_item(split, path[-1])]
+            elif (found := await self._owners(editor, view, path, _another(value, schema), shape)) is None:
+                renames.unknown.append(as_field_path(path))
+                continue
+            else:
+                owners = [index for index in renamed if names[index] in found]
+            for index in owners:
+                renames.gains[index] |= _with_list_items(path)
+        return renames
+
+    async def _owners(
+        self, editor: Editor, view: Json, path: Owned, value: Any, shape: tuple[object, ...]
+    ) -> frozenset[str] | None:
+        """Objects with the same owners of the same old fields get the same answer, so it is asked for once."""
+        key = (path, shape)
+        if len(self._asking) > _CACHED_ANSWERS:
+            self._answers, self._asking = {}, {}
+        async with self._asking.setdefault(key, asyncio.Lock()):
+            if key not in self._answers and value is not None:
+                answer = await self._ask(editor, view, path, value)
+                if answer is not None:
+                    self._answers[key] = answer
+            return self._answers.get(key)
+
+    async def _ask(self, editor: Editor, view: Json, path: Owned, value: Any) -> frozenset[str] | None:
+        metadata = {key: view["metadata"][key] for key in ("name", "namespace") if key in view["metadata"]}
+        manifest = {"apiVersion": view["apiVersion"], "kind": view["kind"], "metadata": metadata} | holding(path, value)
+        is_status = path[0] == "f:status" and "status" in self._crd.subresources(self._version)
+        reply = await editor.try_apply(self._version, manifest, "status" if is_status else None)
+        # Validation and admission come after the search for conflicts, so their refusal means that there was none.
+        if reply.ok or reply.status == 422 or reply.denier:
+            return frozenset()
+        causes = mapping(reply.body.get("details")).get("causes") or []
+        conflicts = [cause["message"] for cause in causes if cause.get("reason") == "FieldManagerConflict"]
+        return frozenset(re.sub(r" at [0-9T:Z-]+$", "", message) for message in conflicts) or None
+
+
+def _name_in_conflicts(entry: Json) -> str:
+    name = f"conflict with {orjson.dumps(entry.get('manager', '')).decode()}"
+    if entry.get("subresource"):
+        name += f' with subresource "{entry["subresource"]}"'
+    return f"{name} using {entry['apiVersion']}" if entry.get("operation") == "Update" else name
+
+
+def _owns_item(split: Split, step: str) -> bool:
+    """An apply cannot change the key of an item, so an item is followed by its key."""
+    return any(path[-1] == step for path in split.undeclared)
+
+
+def _with_list_items(path: Owned) -> set[Owned]:
+    """Whoever applies a field of a list's item also owns the item and its keys."""
+    items = [path[:length] for length, step in enumerate(path, 1) if step.startswith("k:")]
+    return {path, *items} | {(*item, f"f:{name}") for item in items for name in keys_in(item[-1])}
+
+
+def _another(value: Any, schema: Json) -> Any:
+    """A different value that a webhook is likely to be able to convert, or None."""
+    if "enum" in schema:
+        return next((other for other in schema["enum"] if other != value), None)
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int | float):
+        return value * 2 if value else 1
+    if isinstance(value, str):
+        changed = re.sub("[0-9]", lambda digit: "2" if digit[0] == "1" else "1", value, count=1)
+        return changed if changed != value else f"{value}x"
+    return type(value)() if value else None

@@ -1,0 +1,63 @@
+"""Reaches objects that are stored at a version which was removed, by putting that version back for a while."""
+
+from dataclasses import replace
+
+from seatrial.kube.client import NO_RETRIES, Client
+from seatrial.kube.resources import Resource
+from seatrial.kube.waiting import wait_until
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.storage.definitions import edit_crd, lacking, serving, set_stored_versions, with_versions
+from seatrial.storage.notes import Notes
+from seatrial.storage.shapes import PRESERVES
+
+# The real schema went with the version. This one prunes nothing, so a read shows all that etcd holds.
+_STAND_IN = {
+    "served": True,
+    "storage": False,
+    "deprecated": True,
+    "deprecationWarning": "seatrial migrate has put this version back for a moment; do not use it",
+    "schema": {"openAPIV3Schema": {"type": "object", PRESERVES: True}},
+}
+
+
+async def restore(client: Client, crd: Crd, version: str) -> Crd:
+    """Serves `version` and lists it as stored. It also resumes a restore that an earlier run began."""
+
+    def change(now: Crd) -> Json:
+        notes = Notes.of(now)
+        noted = replace(notes, restored=sorted({*notes.restored, version})).as_patch()
+        if version in now.versions:
+            return noted | serving(now, [version], True)
+        return noted | with_versions([*now.spec["versions"], {"name": version} | _STAND_IN])
+
+    crd = await edit_crd(client, crd, change, f"put {version} back into {crd.name}")
+    if version not in crd.stored_versions:
+        crd = await set_stored_versions(client, crd, [version, *crd.stored_versions])
+    await await_serving(client, crd, version, True)
+    return crd
+
+
+async def withdraw(client: Client, crd: Crd, is_needed: bool) -> Crd:
+    """Removes the restored versions. While objects still need them they stay, unserved, so that lists keep working."""
+    restored = Notes.of(crd).restored
+
+    def change(now: Crd) -> Json:
+        if is_needed:
+            return serving(now, restored, False)
+        notes = Notes.of(now)
+        for version in restored:
+            notes = notes.without(version)
+        return notes.as_patch() | lacking(now, restored)
+
+    return await edit_crd(client, crd, change, f"withdraw a restored version of {crd.name}") if restored else crd
+
+
+async def await_serving(client: Client, crd: Crd, version: str, served: bool) -> None:
+    path = Resource.of(crd, version).path()
+
+    async def has_taken_effect() -> bool:
+        reply = await client.request("GET", path, params={"limit": "1"}, retries=NO_RETRIES)
+        return (reply.status != 404) is served
+
+    await wait_until(has_taken_effect, f"the server to {'serve' if served else 'stop serving'} {crd.name} {version}")

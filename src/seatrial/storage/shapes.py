@@ -1,0 +1,160 @@
+"""What a schema says about a value without asking the server. It only ever proves safety: doubt goes to the server."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, mapping
+from seatrial.model.paths import ANY, FieldPath
+
+PRESERVES = "x-kubernetes-preserve-unknown-fields"
+ANYTHING: Json = {PRESERVES: True, "nullable": True}
+
+_ROOT_FIELDS = dict.fromkeys(("apiVersion", "kind", "metadata"), ANYTHING)
+_PLAIN_METADATA = ("name", "generateName", "namespace", "labels", "annotations", "finalizers")
+_EMBEDDED_FIELDS = _ROOT_FIELDS | {"metadata": {"properties": dict.fromkeys(_PLAIN_METADATA, ANYTHING)}}
+_TYPES: dict[Any, tuple[type, ...]] = {
+    "object": (dict,),
+    "array": (list,),
+    "string": (str,),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float),
+}
+
+
+def schema_of(crd: Crd, version: str) -> Json:
+    schema = crd.schema(version) | ({PRESERVES: True} if crd.spec.get("preserveUnknownFields") else {})
+    return schema | {"properties": mapping(schema.get("properties")) | _ROOT_FIELDS}
+
+
+def field_of(schema: Json, name: str) -> Json | None:
+    """The schema of a field, or None if the server may prune it."""
+    if schema.get("x-kubernetes-embedded-resource") and name in _EMBEDDED_FIELDS:
+        return _EMBEDDED_FIELDS[name]
+    if (declared := schema.get("properties", {}).get(name)) is not None:
+        return mapping(declared)
+    if "additionalProperties" in schema:
+        return mapping(schema["additionalProperties"])
+    return ANYTHING if schema.get(PRESERVES) else None
+
+
+def item_of(schema: Json) -> Json:
+    items = mapping(schema.get("items"))
+    return (items | {PRESERVES: True} if items else ANYTHING) if schema.get(PRESERVES) else items
+
+
+def schema_at(schema: Json, path: FieldPath) -> Json | None:
+    node: Json | None = schema
+    for step in path:
+        if node is not None:
+            node = field_of(node, step) if isinstance(step, str) else item_of(node)
+    return node
+
+
+@dataclass
+class Fit:
+    # Values that the schema may prune.
+    undeclared: list[FieldPath] = field(default_factory=list)
+    # Values that the server's field manager cannot read: another type, or a list without unique keys.
+    misshapen: list[FieldPath] = field(default_factory=list)
+    # Whether a write would fill in a default.
+    gains_default: bool = False
+
+
+def fit(value: Json, schema: Json) -> Fit:
+    result = Fit()
+    _fit(value, schema, (), result)
+    return result
+
+
+def _fit(value: Any, schema: Json, path: FieldPath, result: Fit) -> None:
+    if schema is ANYTHING:
+        return
+    if value is None:
+        if not schema.get("nullable"):
+            result.undeclared.append(path)
+    elif type(value) not in _TYPES.get(schema.get("type"), (type(value),)):
+        result.misshapen.append(path)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            if (child := field_of(schema, name)) is None:
+                result.undeclared.append((*path, name))
+            else:
+                _fit(item, child, (*path, name), result)
+        if not result.gains_default:
+            declared = schema.get("properties", {})
+            result.gains_default = any("default" in declared[name] for name in declared.keys() - value.keys())
+    elif isinstance(value, list):
+        if not _has_unique_keys(value, schema):
+            result.misshapen.append(path)
+        items = item_of(schema)
+        for index, item in enumerate(value):
+            _fit(item, items, (*path, index), result)
+
+
+def _has_unique_keys(items: list[Any], schema: Json) -> bool:
+    if schema.get("x-kubernetes-list-type", "atomic") == "atomic":
+        return True
+    if names := schema.get("x-kubernetes-list-map-keys"):
+        items = [[mapping(item).get(name) for name in names] for item in items]
+        if any(None in key for key in items):
+            return False
+    return len({orjson.dumps(item, option=orjson.OPT_SORT_KEYS) for item in items}) == len(items)
+
+
+def is_default(value: Any, schema: Json | None) -> bool:
+    return schema is not None and "default" in schema and bool(value == _with_defaults(schema["default"], schema))
+
+
+def _with_defaults(value: Any, schema: Json) -> Any:
+    if isinstance(value, list):
+        return [_with_defaults(item, item_of(schema)) for item in value]
+    if not isinstance(value, dict):
+        return value
+    defaults = {name: node["default"] for name, node in schema.get("properties", {}).items() if "default" in node}
+    return {name: _with_defaults(item, field_of(schema, name) or {}) for name, item in (defaults | value).items()}
+
+
+def unseen(value: Any, hidden: Json, visible: list[Json], path: FieldPath = ()) -> Iterator[FieldPath]:
+    """Where an object that shows as `value` could hold something that `hidden` has and every `visible` schema lacks."""
+    if any(schema is ANYTHING for schema in visible):
+        return
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from unseen(item, item_of(hidden), [item_of(schema) for schema in visible], (*path, index))
+    elif isinstance(value, dict):
+        if _is_open(hidden) and not any(map(_is_open, visible)):
+            yield path
+            return
+        for name in dict.fromkeys([*hidden.get("properties", {}), *value]):
+            child = field_of(hidden, name)
+            shown = [node for schema in visible if (node := field_of(schema, name)) is not None]
+            if child is None:
+                continue
+            if not shown or (name not in value and _hides_null(child, shown)):
+                yield (*path, name)
+            elif name in value:
+                yield from unseen(value[name], child, shown, (*path, name))
+
+
+def _is_open(schema: Json) -> bool:
+    return bool(schema.get(PRESERVES)) or "additionalProperties" in schema
+
+
+def _hides_null(hidden: Json, visible: list[Json]) -> bool:
+    return bool(hidden.get("nullable")) and not any(schema.get("nullable") for schema in visible)
+
+
+def uses_of(keyword: str, schema: Json, path: FieldPath = ()) -> set[tuple[FieldPath, bytes]]:
+    """Each place where a schema uses a keyword, with its value, for comparing two versions."""
+    uses = {(path, orjson.dumps(schema[keyword]))} if keyword in schema else set()
+    for name, child in schema.get("properties", {}).items():
+        uses |= uses_of(keyword, child, (*path, name))
+    for child in (schema.get("items"), schema.get("additionalProperties")):
+        if isinstance(child, dict):
+            uses |= uses_of(keyword, child, (*path, ANY))
+    return uses

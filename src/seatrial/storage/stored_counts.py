@@ -1,0 +1,96 @@
+"""Exact counts of what etcd holds at each version. Of a value it keeps the apiVersion, and nothing else."""
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import orjson
+
+from seatrial.kube.resources import CRDS
+from seatrial.model.crd import Crd
+from seatrial.model.document import mapping, metadata_of, split_api_version
+from seatrial.model.errors import SeatrialError
+from seatrial.model.progress import Progress
+from seatrial.storage.etcd import read_etcd
+from seatrial.storage.etcd_options import EtcdOptions
+
+# By resource name: the number of objects for each version, or for each way of being unreadable.
+StoredCounts = dict[str, Counter[str]]
+
+UNKNOWN = "unknown encoding"
+_ENCRYPTED = re.compile(rb"k8s:enc:(\w+):v[0-9]+:([^:]{1,200}):")
+# The envelope's first field is its type, whose first field is the apiVersion.
+_PROTOBUF = re.compile(rb"k8s\0\n(?:[\x00-\x7f]|[\x80-\xff][\x00-\x7f])\n([\x01-\x7f])")
+# Built-in resources whose keys do not start with their names.
+_HISTORICAL = {
+    "minions": "nodes",
+    "controllers": "replicationcontrollers",
+    "ingress": "ingresses",
+    "services/specs": "services",
+    "services/endpoints": "endpoints",
+}
+_NOT_RESOURCES = ("ranges", "masterleases", "peerserverleases")
+
+
+async def count_stored(
+    options: EtcdOptions, crds: Sequence[Crd], progress: Progress, *, everything: bool
+) -> StoredCounts:
+    """Of `crds`, and with `everything` of all other resources too."""
+    root = f"/{options.prefix.strip('/')}/".replace("//", "/")
+    progress.stage("Reading etcd")
+    await _require_same_cluster(options, root, crds)
+    counts: StoredCounts = defaultdict(Counter, {crd.name: Counter() for crd in crds})
+    groups: dict[str, str] = {}
+    for prefix in [root] if everything else [f"{root}{crd.group}/{crd.plural}/" for crd in crds]:
+        async for key, value in read_etcd(options, prefix):
+            progress.advance()
+            if name := _resource_name(key.removeprefix(root)):
+                group, version = stored_version(value)
+                counts[name][version] += 1
+                if group and "." not in name:
+                    groups[name] = group
+    if everything and not any(counts.values()):
+        raise SeatrialError(f"etcd holds nothing below {root}; give the API server's own --etcd-prefix")
+    return {f"{name}.{groups[name]}" if name in groups else name: counts[name] for name in sorted(counts)}
+
+
+def stored_version(value: bytes) -> tuple[str, str]:
+    """The group and version of a value; or no group, and why the version cannot be told."""
+    if encrypted := _ENCRYPTED.match(value):
+        return "", f"encrypted with {encrypted[1].decode()} key {encrypted[2].decode(errors='replace')}"
+    if envelope := _PROTOBUF.match(value):
+        return split_api_version(value[envelope.end() :][: envelope[1][0]].decode(errors="replace"))
+    with contextlib.suppress(orjson.JSONDecodeError):
+        if isinstance(api_version := mapping(orjson.loads(value)).get("apiVersion"), str):
+            return split_api_version(api_version)
+    return "", UNKNOWN
+
+
+def is_version(label: str) -> bool:
+    return " " not in label
+
+
+def _resource_name(key: str) -> str | None:
+    first, _, rest = key.partition("/")
+    second = rest.partition("/")[0]
+    if not rest or first in _NOT_RESOURCES:
+        return None
+    return (
+        f"{second}.{first}" if "." in first else _HISTORICAL.get(f"{first}/{second}") or _HISTORICAL.get(first, first)
+    )
+
+
+async def _require_same_cluster(options: EtcdOptions, root: str, crds: Sequence[Crd]) -> None:
+    """The wrong etcd, or the wrong prefix, would show no old objects, and that would pass for "safe"."""
+    if not crds:
+        return
+    crd = crds[0]
+    folder = f"{root}{CRDS.group}/{CRDS.plural}/"
+    async with contextlib.aclosing(read_etcd(options, folder, start=crd.name, page_size=1)) as pairs:
+        key, value = await anext(pairs, ("", b""))
+    if key != folder + crd.name or not (_ENCRYPTED.match(value) or metadata_of(crd.data)["uid"].encode() in value):
+        raise SeatrialError(
+            f"this etcd does not hold this cluster's CRD {crd.name} below {root}; "
+            "check --etcd-endpoints and --etcd-prefix"
+        )

@@ -1,0 +1,178 @@
+"""`seatrial storage`: what is stored at which version, and who still depends on an old one. It only reads."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from seatrial.kube.client import Client
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.model.errors import SeatrialError
+from seatrial.model.findings import Coverage, Finding, Report
+from seatrial.model.progress import Progress
+from seatrial.model.release import Release
+from seatrial.model.rules import storage
+from seatrial.model.text import count, listing
+from seatrial.storage.census import Census, take_census
+from seatrial.storage.definitions import crd_names, read_crd
+from seatrial.storage.dependants.evidence import Evidence, Leaving
+from seatrial.storage.dependants.search import BLIND_SPOTS, find_dependants
+from seatrial.storage.etcd_options import EtcdOptions
+from seatrial.storage.health import examine
+from seatrial.storage.next_release import NextStep, next_step, unserved_by
+from seatrial.storage.stored_counts import StoredCounts, count_stored, is_version
+from seatrial.storage.targets import resolve
+from seatrial.storage.versions import deprecated_versions, old_stored_versions, old_versions
+
+# With more resources than this, those that have one version are only counted.
+_LINES_SHOWN = 15
+
+
+@dataclass(frozen=True)
+class Question:
+    resources: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    release: Release | None = None
+    etcd: EtcdOptions = field(default_factory=EtcdOptions)
+    namespace: str | None = None
+    # For how many seconds to watch the metrics.
+    observe: float = 0
+    verbose: bool = False
+
+
+@dataclass
+class _Row:
+    crd: Crd
+    census: Census
+    in_etcd: Counter[str] | None
+    step: NextStep | None = None
+
+
+async def survey(client: Client, question: Question, progress: Progress | None = None) -> Report:
+    progress = progress or Progress()
+    crds, built_in = await _selected(client, question)
+    stored: StoredCounts = {}
+    if question.etcd.endpoints:
+        is_narrowed = question.resources or question.groups or question.release
+        stored = await count_stored(question.etcd, crds, progress, everything=bool(built_in or not is_narrowed))
+    progress.stage("Counting objects")
+    censuses = {crd.name: await take_census(client, crd, question.namespace, progress) for crd in crds}
+    rows = [_Row(crd, censuses[crd.name], stored.get(crd.name)) for crd in crds]
+    leaving = [Leaving(crd, version) for crd in crds for version in _leaving(crd, question.release)]
+    evidence = Evidence(client.connection.name)
+    await find_dependants(
+        client, leaving, censuses, evidence, namespace=question.namespace, observe=question.observe, progress=progress
+    )
+    findings: list[Finding] = []
+    for row in rows:
+        row.step = _step(row, question.release, evidence.findings)
+        findings += _stored_findings(row)
+        examine(row.crd, row.census, row.in_etcd, evidence)
+    others = {name: counts for name, counts in stored.items() if name not in censuses}
+    if question.resources:
+        # An encrypted value does not show its group.
+        others = {name: others.get(name) or others.get(name.partition(".")[0], Counter()) for name in built_in}
+    not_checked = evidence.not_checked + (BLIND_SPOTS if leaving else [])
+    not_checked += [] if question.etcd.endpoints else ["each object's stored version, which takes --etcd-endpoints"]
+    not_checked += [f"namespaces other than {question.namespace}"] if question.namespace else []
+    judged = {"crds": len(rows), "objects": sum(row.census.objects or 0 for row in rows)}
+    extra: Json = {"crds": [_as_json(row) for row in rows]} | ({"otherResources": others} if stored else {})
+    remarks = list(_lines(rows, others, question))
+    return Report(findings + evidence.findings, Coverage(judged, not_checked=not_checked), extra, remarks)
+
+
+async def _selected(client: Client, question: Question) -> tuple[list[Crd], list[str]]:
+    if question.resources:
+        targets = await resolve(client, question.resources)
+        built_in = [target.resource.name for target in targets if not target.crd]
+        if built_in and not question.etcd.endpoints:
+            raise SeatrialError(f"{listing(built_in)} is built in: only --etcd-endpoints can tell how it is stored")
+        return [target.crd for target in targets if target.crd], built_in
+    groups = question.groups or (question.release.groups if question.release else ("*",))
+    names = [name for name in await crd_names(client) if any(fnmatchcase(name.partition(".")[2], g) for g in groups)]
+    if not names and groups != ("*",):
+        # The wrong context would otherwise pass for "nothing blocks".
+        raise SeatrialError(f"cluster {client.connection.name} has no CRDs of {listing(groups)}")
+    return [crd for name in names if (crd := await read_crd(client, name))], []
+
+
+def _leaving(crd: Crd, release: Release | None) -> list[str]:
+    if release and crd.name in release.crds:
+        new = release.crds[crd.name]
+        # The release may go on serving a version that it makes old; that can wait for a later run.
+        return list(dict.fromkeys([*unserved_by(new, crd), *old_versions(crd)]))
+    return old_versions(crd)
+
+
+def _step(row: _Row, release: Release | None, found: list[Finding]) -> NextStep | None:
+    if not release or row.crd.name not in release.crds:
+        return None
+    new = release.crds[row.crd.name]
+    gone = unserved_by(new, row.crd)
+    has_dependants = any(
+        one.crd == row.crd.name and one.version in gone and one.rule.startswith("dependant-") for one in found
+    )
+    seen = [label for label in (*(row.in_etcd or ()), row.census.stored_at_removed) if label and is_version(label)]
+    return next_step(row.crd, new, seen, has_dependants)
+
+
+def _stored_findings(row: _Row) -> Iterator[Finding]:
+    crd, blocking = row.crd, row.step.blocking if row.step else ()
+    for version in dict.fromkeys([*blocking, *old_stored_versions(crd)]):
+        exact = "" if row.in_etcd is None else f" etcd holds {count(row.in_etcd[version], 'object')} at it."
+        if row.step and version in blocking:
+            message = f"The release drops {version}, at which objects may be stored.{exact}"
+            yield Leaving(crd, version).finding(storage.BLOCKS_UPGRADE, "", message, row.step.text)
+        else:
+            message = f"{version} is in status.storedVersions, so no release can drop it.{exact}"
+            fix = f"Run `seatrial migrate {crd.name}`, once you are sure that you will not roll back."
+            yield Leaving(crd, version).finding(storage.OLD_VERSION_STORED, "", message, fix)
+
+
+def _as_json(row: _Row) -> Json:
+    crd = row.crd
+    fields = {
+        "name": crd.name,
+        "objects": row.census.objects,
+        "servedVersions": crd.served_versions,
+        "storageVersion": crd.storage_version,
+        "storedVersions": crd.stored_versions,
+        "deprecatedVersions": deprecated_versions(crd),
+        "inEtcd": row.in_etcd,
+        "nextStep": row.step and {"action": row.step.action, "text": row.step.text},
+    }
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _lines(rows: list[_Row], others: StoredCounts, question: Question) -> Iterator[str]:
+    shows_all = question.verbose or question.resources or question.release or len(rows) <= _LINES_SHOWN
+    shown = [row for row in rows if shows_all or len(row.crd.versions) > 1 or row.census.objects is None]
+    for row in shown:
+        yield _line(row)
+        if question.release:
+            yield f"  Next: {row.step.text}" if row.step else "  The release does not have this CRD."
+    if len(shown) < len(rows):
+        yield f"{count(len(rows) - len(shown), 'more CRD')} with a single version; --verbose lists them."
+    if not rows and not others:
+        yield "The cluster has no CRDs."
+    for name, counts in others.items():
+        yield f"{name}: in etcd {_counts(counts)}."
+
+
+def _line(row: _Row) -> str:
+    crd, objects = row.crd, row.census.objects
+    parts = {
+        "served": ", ".join(crd.served_versions) or "none",
+        "storage": crd.storage_version,
+        "stored": ", ".join(crd.stored_versions),
+        "deprecated": ", ".join(deprecated_versions(crd)),
+        "in etcd": "" if row.in_etcd is None else _counts(row.in_etcd),
+    }
+    versions = "; ".join(f"{label} {text}" for label, text in parts.items() if text)
+    return f"{crd.name}: {'objects not counted' if objects is None else count(objects, 'object')}; {versions}."
+
+
+def _counts(counts: Counter[str]) -> str:
+    parts = [f"{number:,} {'at ' if is_version(label) else ''}{label}" for label, number in sorted(counts.items())]
+    return ", ".join(parts) or "nothing"

@@ -1,0 +1,119 @@
+"""Passes over every object of one resource, and keeps the account of what became of each."""
+
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+
+from seatrial.kube.client import Client
+from seatrial.kube.reply import ApiError
+from seatrial.model.document import Json
+from seatrial.model.progress import Progress
+from seatrial.storage.carrying import Carrier
+from seatrial.storage.listing import Collection, Sighting, estimate_count, sightings
+from seatrial.storage.outcomes import Outcome, State
+from seatrial.storage.pacing import Limits
+from seatrial.storage.rewrite import Cause, Missed, rewrite
+
+_RESTARTS = 10
+# Most objects end in one of these, and share the instance.
+_PLAIN = {outcome: outcome for outcome in map(Outcome, State)}
+# The same object would get the same answer.
+_LASTING = (State.REWRITTEN, State.CURRENT, State.HELD_BACK, State.STUCK)
+
+
+@dataclass
+class Ledger:
+    # By key: the resourceVersion at which the object was left, and what became of it.
+    entries: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
+    terminating: set[str] = field(default_factory=set)
+    # Objects that a later pass found new, or written by someone else since the pass before.
+    created: int = 0
+    changed: int = 0
+    passes: int = 0
+
+    @property
+    def states(self) -> Counter[State]:
+        return Counter(outcome.state for _, outcome in self.entries.values())
+
+    @property
+    def unfinished(self) -> int:
+        return sum(number for state, number in self.states.items() if not state.is_done)
+
+    def record(self, sighting: Sighting, outcome: Outcome) -> None:
+        key = sighting.key
+        _, earlier = self.entries.get(key, ("", None))
+        if earlier and earlier.state is State.REWRITTEN and outcome.state.is_done:
+            outcome = Outcome(
+                State.REWRITTEN,
+                earlier.risks + outcome.risks,
+                earlier.surprises + outcome.surprises,
+                outcome.caveats or earlier.caveats,
+                through_status=earlier.through_status or outcome.through_status,
+            )
+        self.entries[key] = sighting.resource_version, _PLAIN.get(outcome, outcome)
+        if sighting.metadata.get("deletionTimestamp"):
+            self.terminating.add(key)
+
+    def is_settled(self, sighting: Sighting) -> bool:
+        resource_version, outcome = self.entries.get(sighting.key, ("", None))
+        return outcome is not None and resource_version == sighting.resource_version and outcome.state in _LASTING
+
+
+@dataclass
+class Sweeper:
+    client: Client
+    carrier: Carrier
+    ledger: Ledger
+    limits: Limits
+    progress: Progress
+    namespace: str | None = None
+    # Picks objects by their metadata. None rewrites them all.
+    only: Callable[[Json], bool] | None = None
+
+    async def sweep(self, title: str) -> None:
+        """Rewrites each object unless it is still as an earlier pass left it."""
+        target = self.carrier.target
+        namespace = self.namespace if target.namespaced else None
+        collection = Collection(self.client, target.resource, namespace, self.carrier.needs_content)
+        for restart in range(_RESTARTS):
+            try:
+                self.progress.stage(f"{title} {target.resource.name}", await estimate_count(collection))
+                objects = self._pending(collection)
+                await rewrite(objects, self.carrier, collection=collection, record=self._record, limits=self.limits)
+                break
+            except ApiError as error:
+                # An expired list that brings no token to go on with. The ledger makes starting over cheap.
+                if error.reply.status != 410 or restart + 1 == _RESTARTS:
+                    raise
+        self.ledger.passes += 1
+
+    async def _pending(self, collection: Collection) -> AsyncGenerator[Sighting]:
+        ledger = self.ledger
+        unseen = {key for key, (_, outcome) in ledger.entries.items() if not outcome.state.is_done}
+        takes_all = not (self.only or ledger.passes)
+        async for sighting in sightings(collection, self.carrier.listed_versions if takes_all else ()):
+            key = sighting.key
+            unseen.discard(key)
+            is_wanted = not self.only or self.only(sighting.metadata)
+            if not is_wanted and key in ledger.entries and not ledger.entries[key][1].state.is_done:
+                del ledger.entries[key]
+            if not is_wanted or ledger.is_settled(sighting):
+                self.progress.advance()
+                continue
+            if ledger.passes:
+                ledger.created += key not in ledger.entries
+                ledger.changed += key in ledger.entries and ledger.entries[key][0] != sighting.resource_version
+            yield sighting
+        for key in unseen:
+            ledger.entries[key] = "", _PLAIN[Outcome(State.DELETED)]
+
+    def _record(self, sighting: Sighting, result: Outcome | Missed) -> None:
+        self.ledger.record(sighting, self._explained(result) if isinstance(result, Missed) else result)
+        self.progress.advance()
+
+    def _explained(self, missed: Missed) -> Outcome:
+        if missed.reply:
+            return self.carrier.refused(missed.reply)
+        if missed.cause is Cause.DELETED:
+            return Outcome(State.DELETED)
+        return Outcome(State.FAILED, said="Other writers changed it again before each of many attempts.")
