@@ -27,7 +27,9 @@ class Program:
         try:
             self._compiled = _environment().compile(source)
         except RuntimeError as error:
-            problem = re.search(r"<input>:(\d+):(\d+): (.*?)(?: \(in container ''\))?$", str(error), re.MULTILINE)
+            problem = re.search(
+                r"<input>:(\d+):(\d+): (.*?)(?: \(in container ''\))?(?: \[[A-Z_]+\])?$", str(error), re.MULTILINE
+            )
             where = problem and (f"character {problem[2]}" + (f" of line {problem[1]}" if "\n" in source else ""))
             raise ValueError(f"not valid CEL: {f'{problem[3]} ({where})' if problem else error}") from None
 

@@ -125,7 +125,7 @@ class StepSpec(Strict):
         if len(self.actions) != 1:
             raise ValueError(f"a step has exactly one of {', '.join(ACTIONS)}; start each step with a dash")
         if self.when is None and "when" in self.model_fields_set:
-            raise ValueError("when is empty; a condition that starts with ! needs quotes")
+            raise ValueError("when is empty")
         return self
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
 from typing import Any
 
 from seatrial.conversion.values import canonical
@@ -37,42 +36,39 @@ def match_items(before: list[str], after: list[str]) -> dict[int, int]:
     for index, words in enumerate(before):
         if index not in pairs and waiting[words]:
             pairs[index] = waiting[words].popleft()
-    old = {index: words.split() for index, words in enumerate(before) if index not in pairs}
-    new = {index: words.split() for words, indexes in waiting.items() for index in indexes}
-    if _all_named(before) and _all_named(after):
+    old, new = ([words.split() for words in prints] for prints in (before, after))
+    if _all_named(old) and _all_named(new):
         # As in a list that Kubernetes merges by name, another name is another item.
-        return pairs | _by_shared_words(_names(old), _names(new))
-    pairs |= _by_shared_words(old, new)
-    if len(before) == len(after):
-        pairs |= {index: index for index in (old.keys() - pairs.keys()) & (new.keys() - set(pairs.values()))}
+        return _with_sharers(pairs, list(map(_name, old)), list(map(_name, new)))
+    pairs = _with_sharers(pairs, old, new)
+    if len(before) == len(after) and all(then == now for then, now in pairs.items()):
+        return {index: index for index in range(len(before))}
     return pairs
 
 
-def _all_named(prints: list[str]) -> bool:
-    names = {word for words in prints for word in words.split() if word.startswith(_NAME_MARK)}
-    return len(names) == len(prints)
+def _name(words: list[str]) -> list[str]:
+    return [word for word in words if word.startswith(_NAME_MARK)]
 
 
-def _names(items: dict[int, list[str]]) -> dict[int, list[str]]:
-    return {index: [word for word in words if word.startswith(_NAME_MARK)] for index, words in items.items()}
+def _all_named(items: list[list[str]]) -> bool:
+    return len({name for words in items for name in _name(words)}) == len(items)
 
 
-def _by_shared_words(old: dict[int, list[str]], new: dict[int, list[str]]) -> dict[int, int]:
-    """Only a word that one item has on each side is evidence."""
-    in_old, in_new = _sole_owners(old.items()), _sole_owners(new.items())
+def _with_sharers(pairs: dict[int, int], old: list[list[str]], new: list[list[str]]) -> dict[int, int]:
+    """Only a word that just one item has on each side is evidence."""
+    in_old, in_new = _sole_owners(old), _sole_owners(new)
     votes = Counter((in_old[word], in_new[word]) for word in in_old if word in in_new)
-    pairs: dict[int, int] = {}
-    taken = set()
-    for (first, second), _ in votes.most_common():
-        if first not in pairs and second not in taken:
-            pairs[first] = second
-            taken.add(second)
+    pairs, taken = dict(pairs), set(pairs.values())
+    for (then, now), _ in votes.most_common():
+        if then not in pairs and now not in taken:
+            pairs[then] = now
+            taken.add(now)
     return pairs
 
 
-def _sole_owners(items: Iterable[tuple[int, list[str]]]) -> dict[str, int]:
+def _sole_owners(items: list[list[str]]) -> dict[str, int]:
     owners: dict[str, list[int]] = defaultdict(list)
-    for index, words in items:
+    for index, words in enumerate(items):
         for word in words:
             owners[word].append(index)
     return {word: indexes[0] for word, indexes in owners.items() if len(indexes) == 1}

@@ -12,10 +12,12 @@ from seatrial.conversion.errors import ConversionError, StepError
 from seatrial.conversion.file_format import Conversion, RuleSpec
 from seatrial.conversion.steps import Step
 from seatrial.conversion.values import same
+from seatrial.conversion.yaml_traps import refuse_traps
 from seatrial.model.document import Json, Location, Origin
 from seatrial.model.errors import InputError
 from seatrial.model.paths import FieldPath
-from seatrial.model.user_files import load
+from seatrial.model.reading import parse, read_file
+from seatrial.model.user_files import validate
 
 
 class ObjectType(NamedTuple):
@@ -120,8 +122,16 @@ class Rules:
 
 def load_rules(path: Path) -> Rules:
     """Raises InputError, with the file and the line."""
-    conversion, document = load(path, Conversion)
-    return compile_rules(conversion, document.origin)
+    return parse_rules(read_file(path), str(path))
+
+
+def parse_rules(text: str, file: str) -> Rules:
+    refuse_traps(text, file)
+    documents = list(parse(text, file))
+    if len(documents) != 1:
+        line = documents[1].origin.start.line if documents else None
+        raise InputError(file, line, f"expected one document, found {len(documents)}; all rules go in one list")
+    return compile_rules(validate(documents[0], Conversion), documents[0].origin)
 
 
 def compile_rules(conversion: Conversion, origin: Origin) -> Rules:

@@ -75,45 +75,51 @@ class Printer:
 
     def _flow_collection(self, node: Collection, column: int, outer: _Flow) -> str:
         rows = list(node.in_order())
-        last = next((entry for entry in reversed(rows) if not entry.is_removed), None)
-        pair = "[]" if node.is_list else "{}"
-        brackets = node.brackets or Brackets(
-            node.properties.strip() + " " * bool(node.properties) + pair[0], pair[1], False, column
-        )
+        if not node.brackets:
+            # It is new, or was a block, whose comments have stayed behind.
+            rows = [replace(entry, above="", opener=None, gap=None, comment="") for entry in rows]
+        opening, closer = "[]" if node.is_list else "{}"
+        brackets = node.brackets or Brackets(f"{node.properties} {opening}".lstrip(), closer, False, column)
         delta = column - brackets.column
-        own = [entry for entry in rows if entry.opener is not None] if node.brackets else []
-        spacing = _spacing(own, outer)
-        inner = column + self._habits.indent if spacing.is_tall else column
-        if own and spacing.is_tall:
-            inner = own[-1].column + delta
+        written = [entry for entry in rows if entry.opener is not None]
+        spacing = _spacing(written, outer)
+        inner = column
+        if spacing.is_tall:
+            inner = written[-1].column + delta if written else column + self._habits.indent
+        text, ends_in_comment = self._flow_rows(rows, brackets, inner, delta, spacing)
         closing = self._shift(brackets.closing, delta)
-        if spacing.is_tall and not own and last:
-            closing = self._line(column) + pair[1]
-        parts, inherited, is_first = [brackets.opening], None, True
-        must_break = "#" in brackets.opening
+        if (ends_in_comment and "\n" not in closing) or (spacing.is_tall and text and not written):
+            closing = self._line(column) + closer
+        elif rows and not text and not ends_in_comment and "#" not in closing:
+            closing = closer
+        return brackets.opening + text + closing
+
+    def _flow_rows(
+        self, rows: list[Entry], brackets: Brackets, column: int, delta: int, spacing: _Flow
+    ) -> tuple[str, bool]:
+        last = next((entry for entry in reversed(rows) if not entry.is_removed), None)
+        first_written = next((entry for entry in rows if entry.opener is not None), None)
+        parts, is_first, in_comment = [], True, "#" in brackets.opening
+        line_start = None  # of a removed entry, for the next on its line
         for entry in rows:
-            if node.brackets:
-                parts.append(self._shift(entry.above, delta))
-                must_break |= "#" in entry.above
-            opener = self._shift(entry.opener, delta) if node.brackets and entry.opener is not None else None
+            parts.append(self._shift(entry.above, delta))
+            in_comment |= "#" in entry.above
+            opener = self._shift(entry.opener or "", delta)
+            if "\n" in opener:
+                line_start = opener
             if entry.is_removed:
-                if inherited is None and opener is not None and (is_first or "\n" in opener):
-                    inherited = opener
                 continue
-            if opener is None:
-                opener = self._line(inner) if spacing.is_tall else "" if is_first else spacing.separator
-            if "\n" not in opener:
-                opener = self._line(inner) if must_break else opener if inherited is None else inherited
-            parts += [opener, self._flow_entry(entry, len(opener.lstrip("\r\n")) if "\n" in opener else inner, spacing)]
-            if entry is not last or brackets.has_final_comma:
-                parts += [entry.padding, ","]
-            parts.append(entry.comment if node.brackets else "")
-            inherited, is_first, must_break = None, False, "#" in parts[-1]
-        if must_break and "\n" not in closing:
-            closing = self._line(column) + closing.lstrip()
-        elif not last and not must_break and rows and "#" not in closing:
-            closing = pair[1]
-        return "".join([*parts, closing])
+            if line_start or in_comment or (spacing.is_tall and entry.opener is None):
+                opener = line_start or self._line(column)
+            elif is_first:
+                opener = (first_written and first_written.opener) or ""
+            elif entry.opener is None or entry is first_written:
+                opener = spacing.separator
+            indent = len(opener.lstrip("\r\n")) if "\n" in opener else column
+            comma = entry.padding + "," if entry is not last or brackets.has_final_comma else ""
+            parts += [opener, self._flow_entry(entry, indent, spacing), comma, entry.comment]
+            line_start, is_first, in_comment = None, False, "#" in entry.comment
+        return "".join(parts), in_comment
 
     def _flow_entry(self, entry: Entry, column: int, spacing: _Flow) -> str:
         node = entry.value

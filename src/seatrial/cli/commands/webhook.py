@@ -1,3 +1,4 @@
+import contextlib
 import re
 import signal
 from pathlib import Path
@@ -70,7 +71,7 @@ def webhook(
     from seatrial.cli.running import run_async
     from seatrial.conversion import yaml_text
     from seatrial.conversion.round_trip import RoundTrip
-    from seatrial.conversion.rules import load_rules
+    from seatrial.conversion.rules import parse_rules
     from seatrial.model.cluster_options import ClusterOptions
     from seatrial.model.reading import read_file
     from seatrial.sources.release import load_release
@@ -81,7 +82,8 @@ def webhook(
         raise click.UsageError("--print needs --crds")
     if printed == "manifests" and not image:
         raise click.UsageError("--print manifests needs --image")
-    rules = load_rules(rules_file)
+    rules_text = read_file(rules_file)
+    rules = parse_rules(rules_text, str(rules_file))
     release = crds and run_async(load_release(flags.source(crds), flags.options(ClusterOptions())))
     served = coverage.served_crds(rules, list(release.crds.values())) if release else []
     with drawn_progress() as log:
@@ -92,7 +94,7 @@ def webhook(
             if printed == "crd":
                 objects = manifests.crd_stanzas(where, served)
             else:
-                objects = manifests.workload(where, str(image), read_file(rules_file), served, max_body)
+                objects = manifests.workload(where, str(image), rules_text, served, max_body)
             click.echo("---\n".join(map(yaml_text.document, objects)), nl=False)
         elif tls_cert and tls_key:
             server = Server(RoundTrip(rules, served), ServerOptions(tls_cert, tls_key, *listen, max_body), log)
@@ -113,4 +115,6 @@ async def _serve(server: "Server", shutdown_delay: float, log: "Progress") -> No
         await ending.wait()
         server.drain()
         log.note("Shutting down.")
-        await asyncio.sleep(shutdown_delay)
+        ending.clear()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(ending.wait(), shutdown_delay)
