@@ -40,6 +40,8 @@ class Crd:
         for index in range(len(_require(document, ("spec", "versions"), list))):
             _require(document, ("spec", "versions", index, "name"), str)
         crd = cls(document.data, document.origin, delivery)
+        if len(crd.versions) < len(crd.spec["versions"]):
+            raise _error(document, ("spec", "versions"), "names one version twice")
         if sum(version.get("storage") is True for version in crd.spec["versions"]) != 1:
             raise _error(document, ("spec", "versions"), "must have exactly one version with storage: true")
         return crd

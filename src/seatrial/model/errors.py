@@ -13,5 +13,13 @@ class InputError(SeatrialError):
         self.file, self.line, self.cause = file, line, cause
 
 
+class EncodingError(InputError):
+    """`content` lets a caller see whether the file matters at all."""
+
+    def __init__(self, file: str, line: int, content: bytes | bytearray) -> None:
+        super().__init__(file, line, "not UTF-8 or UTF-16 text; save it as UTF-8")
+        self.content = content
+
+
 class LimitError(InputError):
     """Input is past one of the limits in `seatrial.model.limits`."""

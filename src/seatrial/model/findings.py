@@ -64,7 +64,9 @@ class Finding:
         subject = self.object.to_json() if self.object else None
         # A CRD's file changes its name with every release; an object's file tells two overlays apart.
         file = self.location.file if self.location and (self.object or not self.crd) else None
-        key = [self.rule, self.crd, self.version, format_path(self.path), subject, file, self.variant]
+        # A file's name need not be UTF-8.
+        file, variant = (text and text.encode(errors="backslashreplace").decode() for text in (file, self.variant))
+        key = [self.rule, self.crd, self.version, format_path(self.path), subject, file, variant]
         return hashlib.sha256(orjson.dumps(key)).hexdigest()[:12]
 
     @property

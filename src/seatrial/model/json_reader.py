@@ -11,9 +11,11 @@ from seatrial.model import limits
 from seatrial.model.document import Document, Json, Location, Origin, is_manifest
 from seatrial.model.errors import InputError, LimitError
 from seatrial.model.nesting import TOO_DEEP, TOO_LONG, is_deeper
+from seatrial.model.scalars import whole_if_possible
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]|\Z")
-_SKIM = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
+# Reading key by key is slow, and serves only to find the items of a List, which has four keys.
+_MOST_KEYS_BY_HAND = 100
 
 
 def read_json(text: str, file: str) -> Iterator[Document]:
@@ -28,11 +30,21 @@ def read_json(text: str, file: str) -> Iterator[Document]:
             raise scanner.error("expected { or [")
 
 
+def _with_whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_numbers(item) for item in value]
+    return whole_if_possible(value) if isinstance(value, float) else value
+
+
 class _Scanner:
     def __init__(self, text: str, file: str) -> None:
         self._text, self._file = text, file
         self._at = 0
         self._counted_to, self._counted_lines = 0, 1
+        self._fractions: set[str] = set()
+        self._skim = json.JSONDecoder(parse_int=len, parse_float=self._fractions.add).raw_decode
 
     def peek(self) -> str:
         match = _NOT_SPACE.search(self._text, self._at)
@@ -43,7 +55,11 @@ class _Scanner:
     def root(self) -> Iterator[Document]:
         start, line = self._at, self._line()
         data: Json = {}
-        for _ in self._members("}"):
+        for number, _ in enumerate(self._members("}")):
+            if "items" not in data and (number > _MOST_KEYS_BY_HAND or self._at - start > limits.DOCUMENT_CHARACTERS):
+                self._at, self._counted_to, self._counted_lines = start, start, line
+                yield self._value()
+                return
             if self.peek() != '"':
                 raise self.error("expected a key in double quotes")
             key = self._value().data
@@ -57,6 +73,8 @@ class _Scanner:
                         data[key].append(item.data)
             else:
                 data[key] = self._value().data
+        if "items" not in data and self._at - start > limits.DOCUMENT_CHARACTERS:
+            raise LimitError(self._file, line, TOO_LONG)
         end = min(self._at, start + limits.DOCUMENT_CHARACTERS)
         yield Document(data, Origin(Location(self._file, line), self._text[start:end]))
 
@@ -84,9 +102,10 @@ class _Scanner:
     def _value(self) -> Document:
         self.peek()
         line, offset = self._line(), 0
+        self._fractions.clear()
         try:
             # The standard decoder can say where a value ends; orjson refuses what a server could not store.
-            end = _SKIM(self._text, self._at)[1]
+            end = self._skim(self._text, self._at)[1]
             if end - self._at > limits.DOCUMENT_CHARACTERS:
                 raise LimitError(self._file, line, TOO_LONG)
             text, offset = self._text[self._at : end], line - 1
@@ -99,6 +118,8 @@ class _Scanner:
             raise LimitError(self._file, line, TOO_DEEP) from None
         self._refuse_depth(data, text, line)
         self._at = end
+        if any(float(fraction).is_integer() for fraction in self._fractions):
+            data = _with_whole_numbers(data)
         return Document(data, Origin(Location(self._file, line), text))
 
     def _refuse_depth(self, data: Any, text: str, line: int) -> None:

@@ -1,5 +1,6 @@
 """The one place where a user's file becomes documents."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import BinaryIO
 
 from seatrial.model import limits
 from seatrial.model.document import Document, is_manifest
-from seatrial.model.errors import InputError, LimitError
+from seatrial.model.errors import EncodingError, InputError, LimitError
 from seatrial.model.json_reader import read_json
 from seatrial.model.yaml_reader import read_yaml
 
@@ -43,15 +44,29 @@ def decode(content: bytes | bytearray, name: str) -> str:
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(name, line, "not UTF-8 or UTF-16 text; save it as UTF-8") from None
+        raise EncodingError(name, content.count(b"\n", 0, error.start) + 1, content) from None
 
 
 def parse(text: str, name: str) -> Iterator[Document]:
     """Yields the documents of a YAML or JSON text as kubectl reads them, with every List unpacked."""
     is_json = _STARTS_AS_JSON(text) and not _YAML_ONLY_LINE(text)
-    for document in (read_json if is_json else read_yaml)(text, name):
+    for document in (_json_or_flow_yaml if is_json else read_yaml)(text, name):
         yield from _unpack(document)
+
+
+def _json_or_flow_yaml(text: str, name: str) -> Iterator[Document]:
+    """kubectl takes what starts as JSON and is not, as with a trailing comma, for YAML."""
+    documents = read_json(text, name)
+    try:
+        yield from itertools.islice(documents, 1)
+    except LimitError:
+        raise
+    except InputError as error:
+        try:
+            yield from read_yaml(text, name)
+        except InputError:
+            raise error from None
+    yield from documents
 
 
 def _unpack(document: Document) -> Iterator[Document]:

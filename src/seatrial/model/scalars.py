@@ -24,15 +24,19 @@ def plain_scalar(text: str) -> Scalar:
         return text
     if _NOT_FINITE(text):
         raise ValueError(f"{text} is not a number that Kubernetes can store; quote it if it is text")
-    digits = text if text[0] == "." else text.replace("_", "")
+    digits = text if text.startswith("._") else text.replace("_", "")
     if integer := _INTEGER(digits):
         number = int(digits, 8 if integer[1] else 0)
         if -(2**63) <= number < 2**64:
             return number
     if _FLOAT(digits) and math.isfinite(real := float(digits)):
-        # kubectl passes through JSON, where 1e3 and 1000.0 become 1000.
-        return int(real) if real.is_integer() and abs(real) < 2**63 else real
+        return whole_if_possible(real)
     return text
+
+
+def whole_if_possible(real: float) -> int | float:
+    """kubectl writes JSON anew before it sends it, and there 1e3 and 1000.0 become 1000."""
+    return int(real) if real.is_integer() and abs(real) < 2**63 else real
 
 
 def key_text(value: object) -> str:

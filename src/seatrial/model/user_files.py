@@ -61,4 +61,6 @@ def _describe(problem: ErrorDetails, path: FieldPath, problems: list[ErrorDetail
     if problem["type"] == "missing":
         return f"{format_path((*path, problem['loc'][-1]))} is missing"
     cause = "expected a mapping" if problem["type"] == "model_type" else problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "string_type":
+        cause = "expected text; quote a value that looks like a number, or like true or false"
     return f"{format_path(path)}: {cause}" if path else cause

@@ -5,6 +5,8 @@ PyYAML's own loaders disagree with kubectl on about half of the edge cases, and 
 
 import base64
 import contextlib
+import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,15 +22,23 @@ from seatrial.model.nesting import TOO_DEEP, TOO_LONG, is_deeper
 from seatrial.model.scalars import key_text, plain_scalar
 
 _TYPED_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null"))
+_SEPARATOR = re.compile(r"[\r\n]---\s")
+_MAY_BE_LIST = re.compile(r"""[\r\n{,][ \t]{0,4}["']?items["']?:""").search
+_EXTRA_BREAKS = "\x85\u2028\u2029"
 
 
 def read_yaml(text: str, file: str) -> Iterator[Document]:
     """Yields each document that is not empty. The items of a List come one by one, before the emptied List."""
+    # kubectl reads line by line, so the last one gets its end; and by document, so each may have a byte-order mark.
+    text = (text if text.endswith("\n") else text + "\n").replace("\n\ufeff", "\n")
+    _refuse_long_documents(text, file)
     builder = _Builder(text, file)
     try:
         yield from builder.documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
+        if "nesting depth" in str(error.problem):
+            raise LimitError(file, line, TOO_DEEP) from None
         raise InputError(file, line, f"not valid YAML: {_explain(error, text)}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
@@ -47,6 +57,14 @@ def escaped_slash(text: str) -> int | None:
     return None
 
 
+def _refuse_long_documents(text: str, file: str) -> None:
+    """Parsing as far as the limit would take many seconds. Only the items of a List are measured that way."""
+    if len(text) > limits.DOCUMENT_CHARACTERS:
+        for start, end in itertools.pairwise([0, *(match.start() for match in _SEPARATOR.finditer(text)), len(text)]):
+            if end - start > limits.DOCUMENT_CHARACTERS and not _MAY_BE_LIST(text, start, end):
+                raise LimitError(file, text.count("\n", 0, start + 1) + 1, TOO_LONG)
+
+
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     if error.problem_mark and text[error.problem_mark.index : error.problem_mark.index + 1] == "\t":
         return "a tab is used for indentation; use spaces"
@@ -60,7 +78,10 @@ class _Builder:
         self._text, self._file = text, file
         self._next: Callable[[], Any] = CParser(text).get_event
         self._anchors: dict[str, Any] = {}
-        self._expanded_bytes = 0
+        self._expanded_bytes = self._expanded_values = 0
+        # libyaml counts these as line breaks, and editors do not.
+        self._extra_breaks = [character for character in _EXTRA_BREAKS if character in text]
+        self._counted_to = self._miscounted_lines = 0
         self._last_index = 0  # where the current document passes the size limit
         self._end: Any = None  # the mark at the end of the last finished collection
 
@@ -106,7 +127,13 @@ class _Builder:
         start = first.start_mark
         end = min(self._end.index, start.index + limits.DOCUMENT_CHARACTERS)
         text = " " * min(start.column, limits.NESTING) + self._text[start.index : end]
-        return Document(data, Origin(Location(self._file, start.line + 1), text))
+        if self._extra_breaks:
+            # An emptied List follows its items, and starts before them.
+            low, high = sorted((self._counted_to, start.index))
+            between = sum(self._text.count(character, low, high) for character in self._extra_breaks)
+            self._miscounted_lines += between if high == start.index else -between
+            self._counted_to = start.index
+        return Document(data, Origin(Location(self._file, start.line + 1 - self._miscounted_lines), text))
 
     def _value(self, event: Any, depth: int) -> Any:
         kind = type(event)
@@ -160,7 +187,11 @@ class _Builder:
                 return event.value if event.style else plain_scalar(event.value)
             if event.tag == "tag:yaml.org,2002:binary":
                 return base64.b64decode(event.value).decode(errors="replace")
-            return plain_scalar(event.value) if event.tag in _TYPED_TAGS else event.value
+            if event.tag not in _TYPED_TAGS:
+                return event.value
+            if isinstance(value := plain_scalar(event.value), str):
+                raise ValueError(f"the value is not of the type !!{event.tag.rpartition(':')[2]}")
+            return value
         except ValueError as error:
             raise self._error(event, str(error)) from None
 
@@ -171,9 +202,10 @@ class _Builder:
             )
         encoded = orjson.dumps(self._anchors[event.anchor])
         self._expanded_bytes += len(encoded)
-        if self._expanded_bytes > limits.ALIAS_EXPANSION_BYTES:
-            cause = f"aliases expand to more than the limit of {limits.ALIAS_EXPANSION_BYTES // limits.MIB} MiB"
-            raise LimitError(self._file, event.start_mark.line + 1, cause)
+        self._expanded_values += 1 + sum(map(encoded.count, b",[{"))
+        if self._expanded_bytes > limits.ALIAS_EXPANSION_BYTES or self._expanded_values > limits.ALIAS_EXPANSION_VALUES:
+            most = f"{limits.ALIAS_EXPANSION_VALUES:,} values or {limits.ALIAS_EXPANSION_BYTES // limits.MIB} MiB"
+            raise LimitError(self._file, event.start_mark.line + 1, f"aliases expand to more than the limit of {most}")
         value = orjson.loads(encoded)
         if is_deeper(value, limits.NESTING - depth + 1):
             raise LimitError(self._file, event.start_mark.line + 1, TOO_DEEP)
