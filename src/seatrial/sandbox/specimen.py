@@ -107,6 +107,9 @@ class Slot:
         path, params = self._path(version, "status"), _params(is_dry_run)
         return await self.sandbox.ask("PATCH", path, {"status": status}, params=params, content_type=MERGE_PATCH)
 
+    async def replace_status(self, data: Json) -> Reply:
+        return await self.sandbox.ask("PUT", self._path(version_of(data), "status"), data, params=_params(False))
+
     def _path(self, version: str, subresource: str | None = None) -> str:
         return Resource.of(self.crd, version).path(self.namespace, self.name, subresource)
 

@@ -66,8 +66,6 @@ class Trial:
                 self.outcome = Outcome.UPDATED
                 return
             self.refusal = reply
-            if not is_needed:
-                return
         fresh = self._mirror(self.new)
         reply = await install.try_create(self.sandbox, fresh)
         if not reply.ok:

@@ -19,6 +19,7 @@ COMBINATIONS = ("allOf", "anyOf", "oneOf", "not")
 ANYTHING: Json = {PRESERVE: True, "nullable": True}
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "object", "array"})
 
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _TEXT: Json = {"type": "string"}
 _RESOURCE_FIELDS: dict[str, Json] = {"apiVersion": _TEXT, "kind": _TEXT, "metadata": {"type": "object"}}
 
@@ -39,6 +40,10 @@ def types(node: Json) -> frozenset[str]:
     if not node.get("type"):
         return ALL_TYPES
     return frozenset({"integer", "number"} if node["type"] == "number" else {str(node["type"])})
+
+
+def type_name(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
 
 
 def fields(node: Json) -> dict[str, Json]:

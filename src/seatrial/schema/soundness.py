@@ -16,7 +16,6 @@ Problem = tuple[str, str]
 
 _UNSUPPORTED = ("$ref", "uniqueItems", "patternProperties", "dependencies", "definitions", "additionalItems")
 _NOT_IN_COMBINATIONS = ("description", "type", "default", "additionalProperties", "nullable")
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _SCANNING = frozenset({"matches", "contains", "find", "findAll", "split", "replace"})
 
 
@@ -68,7 +67,7 @@ def _misfit(value: Any, node: Json) -> str:
     if value is None:
         return ""
     kind = bounds.kind_of(value)
-    if _TYPES[type(value)] not in nodes.types(node):
+    if nodes.type_name(value) not in nodes.types(node):
         return "has the wrong type"
     if nodes.sequence(node.get("enum")) and value not in node["enum"]:
         return "is not among the allowed values"

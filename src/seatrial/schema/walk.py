@@ -57,7 +57,9 @@ def _children(change: NodeChange) -> Iterator[tuple[Step, FieldPath, Json | None
     if "array" in change.shared_types and ("items" in old or "items" in new):
         yield ANY, ("items",), nodes.items(old), nodes.items(new)
     if "object" in change.shared_types:
-        before, after = nodes.fields(old), nodes.fields(new)
+        # Where a field becomes an embedded resource, that one change says what its three own fields now need.
+        is_embedded = {nodes.EMBEDDED: old.get(nodes.EMBEDDED) and new.get(nodes.EMBEDDED)}
+        before, after = nodes.fields(old), nodes.fields(new | is_embedded)
         others_before, others_after = nodes.other_fields(old), nodes.other_fields(new)
         for name in before | after:
             yield name, ("properties", name), before.get(name, others_before), after.get(name, others_after)

@@ -1,3 +1,5 @@
+from typing import TYPE_CHECKING
+
 import click
 
 from seatrial.cli.options import cluster_options
@@ -5,16 +7,27 @@ from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, upgrade_options
 from seatrial.model.cluster_options import ClusterOptions
 
+if TYPE_CHECKING:
+    from seatrial.model.findings import Report
+    from seatrial.model.release import Release
+
 
 @click.command(epilog=SOURCE_HELP)
 @click.argument("old")
 @click.argument("new")
-@click.option("--kube-version", metavar="1.MINOR", help="The Kubernetes version that charts are rendered for.")
+@click.option("--witness", is_flag=True, help="Prove each breaking change with an object, on a private API server.")
+@click.option("--kube-version", metavar="1.MINOR", help="The version of that server, and the one charts are told.")
 @upgrade_options
 @reporting_options
 @cluster_options
 def diff(
-    old: str, new: str, kube_version: str | None, flags: SourceFlags, reporting: Reporting, cluster: ClusterOptions
+    old: str,
+    new: str,
+    witness: bool,
+    kube_version: str | None,
+    flags: SourceFlags,
+    reporting: Reporting,
+    cluster: ClusterOptions,
 ) -> int:
     """Say what changed in the CRDs, and what that could break."""
     from seatrial.check.diff import diff as compare
@@ -25,5 +38,15 @@ def diff(
     before, after, _ = flags.upgrade(old, new)
     options = flags.options(cluster, kube_version)
     if Form.CLUSTER in (before.form, after.form):
-        return reporting.finish(compare(*run_async(load_upgrade(before, after, options))))
-    return reporting.finish(compare(release_from_files(before, options), release_from_files(after, options)))
+        releases = run_async(load_upgrade(before, after, options))
+    else:
+        releases = release_from_files(before, options), release_from_files(after, options)
+    return reporting.finish(run_async(_witnessed(*releases, kube_version)) if witness else compare(*releases))
+
+
+async def _witnessed(old: "Release", new: "Release", kube_version: str | None) -> "Report":
+    from seatrial.check.witness import diff_with_witnesses
+    from seatrial.cli.progress import drawn_progress
+
+    with drawn_progress() as progress:
+        return await diff_with_witnesses(old, new, kube_version, progress)

@@ -65,7 +65,7 @@ CEL_RULE_ADDED = Rule(
     "cel-rule-added",
     Severity.ERROR,
     "A CEL rule is new or rewritten. One that is false refuses a create; one that fails to run, or that reads oldSelf, "
-    "can refuse every write to a stored object.",
+    "can refuse every write to a stored object. One that only forbids edits is a warning.",
     _CORRECT,
 )
 CEL_COST_UNVERIFIED = Rule(

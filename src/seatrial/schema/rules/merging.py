@@ -12,7 +12,8 @@ from seatrial.schema.walk import NodeChange
 @claims(nodes.LIST_TYPE, nodes.LIST_KEYS)
 def list_type_changed(node: NodeChange) -> Iterator[Change]:
     before, after = _list_type(node.old), _list_type(node.new)
-    if before == after or "array" not in node.shared_types:
+    items = nodes.types(nodes.items(node.old)) & nodes.types(nodes.items(node.new))
+    if before == after or "array" not in node.shared_types or not items:
         return
     message = f"The list changes from {_in_words(*before)} to {_in_words(*after)}"
     stays_unique = before[0] == "map" and (after[0] == "set" or before[1] <= after[1])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from seatrial.model.document import Json
+from seatrial.model.document import Json, mapping
 from seatrial.model.findings import Severity
 from seatrial.model.rules.schema import BOUND_TIGHTENED, ENUM_NARROWED, FORMAT_CHANGED, PATTERN_TIGHTENED
 from seatrial.model.text import listing, literal
@@ -92,7 +92,9 @@ def format_changed(node: NodeChange) -> Iterator[Change]:
 
 def _allowed(node: Json) -> list[Any]:
     """Empty when the values cannot be listed."""
-    return nodes.sequence(node.get("enum")) or ([False, True] if node.get("type") == "boolean" else [])
+    written = (nodes.sequence(mapping(one).get("enum")) for one in (node, *nodes.sequence(node.get("allOf"))))
+    first, *others = list(filter(None, written)) or [[False, True] if node.get("type") == "boolean" else []]
+    return [value for value in first if all(value in other for other in others)]
 
 
 def _bound(node: Json, keyword: str) -> str:

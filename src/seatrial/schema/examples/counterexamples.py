@@ -1,0 +1,119 @@
+"""For each schema change, plans for objects that the old schema may accept and the new one may not."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from seatrial.model.document import Json
+from seatrial.model.rules import schema as rules
+from seatrial.schema import bounds, nodes, texts
+from seatrial.schema.bounds import Range
+from seatrial.schema.claims import Change, Effect
+from seatrial.schema.examples import scalars
+from seatrial.schema.examples.building import ANY_VALUE, LEFT_OUT, MOST_MEMBERS, Plan, smallest, spare_keys
+from seatrial.schema.walk import NodeChange
+
+_DRAWS = 400
+_VALUES = 6
+
+
+def plans(node: NodeChange, change: Change) -> Iterator[Plan]:
+    if change.rule in (rules.CEL_RULE_ADDED, rules.COMBINATION_CHANGED):
+        focus = (
+            {nodes.VALIDATIONS: [{"rule": change.detail}]}
+            if change.detail
+            else {change.keyword: node.new.get(change.keyword)}
+        )
+        yield Plan(node.path)
+        yield from (Plan(node.path, focus=focus, seeds={node.path: seed}) for seed in range(_DRAWS))
+    elif change.rule is rules.REQUIRED_ADDED:
+        yield Plan(node.path + change.below, LEFT_OUT)
+    elif change.effect is Effect.DROPS and change.keyword in ("additionalProperties", nodes.PRESERVE):
+        yield Plan((*node.path, next(spare_keys(node.old, node.new))))
+    else:
+        values = _BY_KEYWORD.get(change.keyword, _any_value)(node.old, node.new, change.keyword)
+        yield from (Plan(node.path, value) for value in itertools.islice(values, _VALUES))
+
+
+def _any_value(old: Json, new: Json, keyword: str) -> Iterable[Any]:
+    return [ANY_VALUE]
+
+
+def _null(old: Json, new: Json, keyword: str) -> Iterable[Any]:
+    return [None]
+
+
+def _of_a_lost_type(old: Json, new: Json, keyword: str) -> Iterator[Any]:
+    lost = nodes.types(old) - nodes.types(new)
+    for kind in ("string", "integer", "number", "boolean", "object", "array"):
+        if kind in lost:
+            yield ANY_VALUE if kind == scalars.type_of(old) else smallest(old, kind)
+
+
+def _no_longer_allowed(old: Json, new: Json, keyword: str) -> Iterator[Any]:
+    kinds = [scalars.type_of(old)] + (["number"] if "number" in nodes.types(old) else [])
+    if kinds[0] in ("object", "array"):
+        return iter([ANY_VALUE])
+    only = {keyword: new[keyword]}
+    return (value for kind in kinds for value in scalars.samples(old, kind) if not scalars.allows(only, value))
+
+
+def _unmatched(old: Json, new: Json, keyword: str) -> Iterator[Any]:
+    if "enum" not in old and "format" not in old:
+        for shortest in (1, 0):
+            yield from scalars.text_within(old, Range(shortest, math.inf), avoiding=str(new["pattern"]))
+    yield from (
+        text for text in scalars.samples(old, "string") if not scalars.allows({"pattern": new["pattern"]}, text)
+    )
+
+
+def _plain_text(old: Json, new: Json, keyword: str) -> Iterator[Any]:
+    yield from itertools.islice(scalars.samples(old, "string"), 3)
+    yield from (text for text in ("-", "a b", "") if scalars.allows(old, text))
+
+
+def _out_of_bounds(old: Json, new: Json, keyword: str) -> Iterator[Any]:
+    kind = next(kind for kind, pair in bounds.KEYWORDS.items() if keyword in pair)
+    limits, allowed = bounds.declared(new, kind), bounds.declared(old, kind)
+    listed = [one for one in nodes.sequence(old.get("enum")) if bounds.kind_of(one) == kind]
+    yield from (one for one in listed if bounds.size_of(one) not in limits)
+    if kind == "string":
+        yield from scalars.text_within(old, texts.lengths_beyond(old, limits, keyword))
+    elif kind == "number":
+        edge, step = new[keyword], (bounds.number(old, "multipleOf") or 1) * (-1 if keyword == "minimum" else 1)
+        near = (edge, math.floor(edge / step + 1) * step, allowed.low, allowed.high)
+        whole = (int(one) if math.isfinite(one) and one == int(one) else one for one in near)
+        yield from (one for one in whole if math.isfinite(one) and one not in limits and scalars.allows(old, one))
+    else:
+        size = allowed.low if keyword.startswith("min") else limits.high + 1
+        if size <= MOST_MEMBERS:
+            yield smallest(old | {bounds.KEYWORDS[kind][0]: size}, kind)
+
+
+def _duplicates(old: Json, new: Json, keyword: str) -> Iterator[Any]:
+    old_keys, new_keys = (list(map(str, nodes.sequence(node.get(nodes.LIST_KEYS)))) for node in (old, new))
+    item = nodes.items(old)
+    keyed = item | {
+        "required": nodes.required(item) + [key for key in new_keys + old_keys if key in nodes.fields(item)]
+    }
+    first, second = smallest(keyed), smallest(keyed, index=1)
+    if old.get(nodes.LIST_TYPE) not in ("set", "map"):
+        yield [first, first]
+    if isinstance(first, dict):
+        yield [
+            first,
+            {k: v for k, v in second.items() if k not in new_keys} | {k: first[k] for k in new_keys if k in first},
+        ]
+        yield [smallest(item)]
+
+
+_BY_KEYWORD: dict[str, Callable[[Json, Json, str], Iterable[Any]]] = {
+    "nullable": _null,
+    "type": _of_a_lost_type,
+    "enum": _no_longer_allowed,
+    "multipleOf": _no_longer_allowed,
+    "pattern": _unmatched,
+    "format": _plain_text,
+    nodes.LIST_TYPE: _duplicates,
+} | {keyword: _out_of_bounds for pair in bounds.KEYWORDS.values() for keyword in pair}

@@ -1,0 +1,88 @@
+"""Small values that a node allows."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from seatrial.model.document import Json
+from seatrial.schema import bounds, nodes, texts
+from seatrial.schema.automata import UnsupportedError
+from seatrial.schema.bounds import Range
+from seatrial.schema.formats import EXAMPLES, format_of
+
+LONGEST = 70_000
+_PLAIN = ("a", "b", "c", "1", "1s", "/", "a.b", "A", "-", "")
+
+
+def type_of(node: Json) -> str:
+    """The plainest of the types that it takes."""
+    preferred = ("string", "integer", "boolean", "object", "array")
+    if nodes.types(node) == nodes.ALL_TYPES and ("properties" in node or "items" in node):
+        return "array" if "items" in node else "object"
+    return next((name for name in preferred if name in nodes.types(node)), "string")
+
+
+def samples(node: Json, kind: str = "") -> Iterator[Any]:
+    """The plainest come first. `kind` picks one of several types."""
+    kind = kind or type_of(node)
+    if listed := nodes.sequence(node.get("enum")):
+        return iter(sorted(listed, key=lambda value: value in (None, "")))
+    if kind == "boolean":
+        return iter((True, False))
+    found: Iterable[Any] = _texts(node) if kind == "string" else _numbers(node, is_whole=kind == "integer")
+    return (value for value in found if allows(node, value))
+
+
+def allows(node: Json, value: Any) -> bool:
+    """As far as the keywords of this one node go."""
+    listed, kind = nodes.sequence(node.get("enum")), bounds.kind_of(value)
+    if (listed and value not in listed) or nodes.type_name(value) not in nodes.types(node):
+        return False
+    if kind and bounds.size_of(value) not in bounds.declared(node, kind):
+        return False
+    if kind == "number" and (step := bounds.number(node, "multipleOf")):
+        return math.isclose(value / step, round(value / step))
+    with contextlib.suppress(UnsupportedError):
+        return kind != "string" or all(texts.matches(pattern, value) for pattern in texts.patterns_of(node))
+    return True
+
+
+def text_within(node: Json, length: Range, also: tuple[str, ...] = (), avoiding: str | None = None) -> Iterator[str]:
+    """At most one."""
+    allowed = bounds.declared(node, "string")
+    length = Range(max(length.low, allowed.low), min(length.high, allowed.high))
+    patterns = texts.patterns_of(node) + also
+    if length.low > min(length.high, LONGEST):
+        return
+    if not patterns and avoiding is None:
+        yield "a" * int(length.low)
+        return
+    with contextlib.suppress(UnsupportedError):
+        if (text := texts.find_text(patterns, length, avoiding)) is not None:
+            yield text
+
+
+def _texts(node: Json) -> Iterator[str]:
+    if example := EXAMPLES.get(format_of(node)):
+        yield example
+        yield from (example[:-1] + digit for digit in "23")
+    yield from _PLAIN[:3]
+    shortest = list(text_within(node, Range(1, math.inf)))
+    yield from shortest
+    for text in shortest:
+        yield from (text.replace(old, new) for old, new in ("ab", "12", "ac") if old in text)
+        yield from text_within(node, Range(len(text) + 1, math.inf))
+    yield from _PLAIN[3:]
+    yield from (f"a{number}" for number in range(200))
+
+
+def _numbers(node: Json, is_whole: bool) -> Iterator[float]:
+    limits, step = bounds.declared(node, "number"), bounds.number(node, "multipleOf") or 1
+    start = math.ceil(min(max(1, limits.low), limits.high) / step)
+    near = [step * number for number in itertools.chain(range(start, start + 200), range(start - 1, start - 4, -1))]
+    if is_whole:
+        return (int(number) for number in near if number == int(number))
+    middle = [(limits.low + limits.high) / 2] if math.isfinite(limits.low + limits.high) else []
+    return itertools.chain((number + 0.5 for number in near[:1]), (near[0] - 0.5,), middle, near)
