@@ -6,6 +6,7 @@ import io
 import json
 import subprocess
 import time
+import urllib.request
 from unittest import mock
 
 import pytest
@@ -33,7 +34,7 @@ def eventually(probe, what, timeout=120):
 
 def in_process(*arguments):
     """The command line without a new interpreter, whose start would double the time of most tests."""
-    stdout, stderr = io.StringIO(), io.StringIO()
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
     with (
         mock.patch("sys.argv", ["seatrial", *map(str, arguments)]),
         mock.patch("signal.signal"),
@@ -42,7 +43,9 @@ def in_process(*arguments):
         pytest.raises(SystemExit) as ending,
     ):
         main()
-    result = subprocess.CompletedProcess(arguments, ending.value.code, stdout.getvalue(), stderr.getvalue())
+    result = subprocess.CompletedProcess(
+        arguments, ending.value.code, *(stream.buffer.getvalue().decode() for stream in (stdout, stderr))
+    )
     assert "internal error" not in result.stderr, result.stderr
     result.json = lambda: json.loads(result.stdout or f"no output, but: {result.stderr}")
     return result
@@ -195,6 +198,18 @@ class Widgets:
 
         self.add(webhooks.admission(self.group, noting, [self.rule(**rule)], kind))
         eventually(lambda: self.patch(existing, {}, OLD, dryRun="All") and calls, "the webhook to be called")
+
+    def watched_at(self, at):
+        """A context in which a watch is open."""
+        site = self.server.site
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=site.client_tls())
+        )
+        opener.addheaders = [("Authorization", f"Bearer {site.tokens['admin']}")]
+        eventually(
+            lambda: self.server.request("GET", self.path(at=at), params={"resourceVersion": "0"}).ok, "the cache"
+        )
+        return opener.open(f"{self.server.address}{self.path(at=at)}?watch=1")
 
     def in_etcd(self):
         return {name: json.loads(value) for name, value in self.server.site.raw(f"{self.group}/widgets").items()}

@@ -1,6 +1,7 @@
 """The URL paths of resources."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from urllib.parse import quote
 
 from seatrial.model.crd import Crd
@@ -37,7 +38,12 @@ class Resource:
             name or "",
             subresource or "",
         ]
-        return "".join(f"/{quote(step, safe='')}" for step in steps if step)
+        return "".join([_step(step) for step in steps if step])
+
+
+@lru_cache(256)
+def _step(text: str) -> str:
+    return f"/{quote(text, safe='')}"
 
 
 CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions")

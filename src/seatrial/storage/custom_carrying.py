@@ -8,12 +8,13 @@ from seatrial.model.ownership import managed_entries, version_of
 from seatrial.storage.admission import Admission
 from seatrial.storage.carrying import Carrier, Permissions, Write
 from seatrial.storage.editing import Editor
+from seatrial.storage.fitting import Fit, Mould
 from seatrial.storage.live_crd import LiveCrd
 from seatrial.storage.losses import LossFinder
 from seatrial.storage.outcomes import Caveat, Risk
 from seatrial.storage.relabelling import Relabeller, applies_manifest, setting
 from seatrial.storage.renames import RenameFinder, Renames
-from seatrial.storage.shapes import Fit, fit, schema_of, uses_of
+from seatrial.storage.shapes import schema_of, uses_of
 from seatrial.storage.targets import Target
 
 _RULES = "x-kubernetes-validations"
@@ -30,6 +31,7 @@ class CustomCarrier(Carrier):
         self._losses = LossFinder(self._crd, self.relabeller)
         self._renames = RenameFinder(self._crd, self.relabeller)
         self._schemas = {version: schema_of(self._crd, version) for version in self._crd.versions}
+        self._moulds = {version: Mould(schema) for version, schema in self._schemas.items()}
         self._may_be_refused |= bool(uses_of(_RULES, self._schemas[self._storage]))
         self._plain_witnesses = [] if self._crd.has_webhook else self._losses.witnesses
         self._shortcuts = [version for version in self._plain_witnesses if self._is_shortcut(version)]
@@ -86,12 +88,12 @@ class CustomCarrier(Carrier):
     async def _fits(self, editor: Editor) -> dict[str, Fit]:
         """How each view that is at hand fits the storage version."""
         versions = [one for one in (*self._plain_witnesses, self._storage) if one in editor.sighting.views]
-        return {one: fit(await editor.view(one), self._schemas[self._storage]) for one in versions or [self._storage]}
+        return {one: self._moulds[self._storage].fit(await editor.view(one)) for one in versions or [self._storage]}
 
     async def _cheapest_version(self, editor: Editor, fits: dict[str, Fit]) -> str:
         for version in self._shortcuts:
             if version in fits and fits[version].gains_default and not fits[version].undeclared:
-                own = fit(await editor.view(version), self._schemas[version])
+                own = self._moulds[version].fit(await editor.view(version))
                 if not (own.gains_default or own.misshapen) and await self._shows_everything(editor, version):
                     return version
         return self._storage

@@ -9,9 +9,10 @@ from seatrial.model.ownership import last_applied, managed_entries, version_of
 from seatrial.model.paths import FieldPath, has, value_at
 from seatrial.model.text import listing
 from seatrial.storage.editing import Editor
+from seatrial.storage.fitting import Mould
 from seatrial.storage.outcomes import Harm, Risk
 from seatrial.storage.relabelling import Relabeller
-from seatrial.storage.shapes import fit, is_default, schema_at, schema_of, unseen
+from seatrial.storage.shapes import is_default, schema_at, schema_of, unseen
 from seatrial.storage.versions import old_stored_versions, old_versions
 
 
@@ -20,6 +21,7 @@ class LossFinder:
         self._crd, self._relabeller = crd, relabeller
         self._storage = crd.storage_version
         self._schemas = {version: schema_of(crd, version) for version in crd.versions}
+        self._moulds = {version: Mould(schema) for version, schema in self._schemas.items()}
         self._unserved = [version for version in old_stored_versions(crd) if version not in crd.served_versions]
         others = crd.served_versions[1:]
         if crd.has_webhook:
@@ -41,7 +43,7 @@ class LossFinder:
     async def _in_pruning(self, editor: Editor, version: str) -> list[Risk]:
         """Without a webhook, a read at the storage version is pruned exactly as the write will be."""
         view = await editor.view(version)
-        doubted = [p for p in fit(view, self._schemas[self._storage]).undeclared if not self._excused(view, p, version)]
+        doubted = [p for p in self._moulds[self._storage].fit(view).undeclared if not self._excused(view, p, version)]
         if not doubted:
             return []
         gone = list(lost(view, await editor.view(self._storage)))
@@ -91,7 +93,7 @@ class LossFinder:
                 for path in self._relabeller.split(entry, version_of(entry)).outermost:
                     yield path, str(entry.get("manager"))
         if not entries and (manifest := last_applied(data)) and version_of(manifest) in self._schemas:
-            for path in fit(manifest, self._schemas[version_of(manifest)]).undeclared:
+            for path in self._moulds[version_of(manifest)].fit(manifest).undeclared:
                 if value_at(manifest, path) is not None:
                     yield path, "kubectl apply"
 

@@ -1,7 +1,6 @@
 """What a schema says about a value without asking the server. It only ever proves safety: doubt goes to the server."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -15,15 +14,7 @@ ANYTHING: Json = {PRESERVES: True, "nullable": True}
 
 _ROOT_FIELDS = dict.fromkeys(("apiVersion", "kind", "metadata"), ANYTHING)
 _PLAIN_METADATA = ("name", "generateName", "namespace", "labels", "annotations", "finalizers")
-_EMBEDDED_FIELDS = _ROOT_FIELDS | {"metadata": {"properties": dict.fromkeys(_PLAIN_METADATA, ANYTHING)}}
-_TYPES: dict[Any, tuple[type, ...]] = {
-    "object": (dict,),
-    "array": (list,),
-    "string": (str,),
-    "boolean": (bool,),
-    "integer": (int,),
-    "number": (int, float),
-}
+EMBEDDED_FIELDS = _ROOT_FIELDS | {"metadata": {"properties": dict.fromkeys(_PLAIN_METADATA, ANYTHING)}}
 
 
 def schema_of(crd: Crd, version: str) -> Json:
@@ -33,8 +24,8 @@ def schema_of(crd: Crd, version: str) -> Json:
 
 def field_of(schema: Json, name: str) -> Json | None:
     """The schema of a field, or None if the server may prune it."""
-    if schema.get("x-kubernetes-embedded-resource") and name in _EMBEDDED_FIELDS:
-        return _EMBEDDED_FIELDS[name]
+    if schema.get("x-kubernetes-embedded-resource") and name in EMBEDDED_FIELDS:
+        return EMBEDDED_FIELDS[name]
     if (declared := schema.get("properties", {}).get(name)) is not None:
         return mapping(declared)
     if "additionalProperties" in schema:
@@ -53,57 +44,6 @@ def schema_at(schema: Json, path: FieldPath) -> Json | None:
         if node is not None:
             node = field_of(node, step) if isinstance(step, str) else item_of(node)
     return node
-
-
-@dataclass
-class Fit:
-    # Values that the schema may prune.
-    undeclared: list[FieldPath] = field(default_factory=list)
-    # Values that the server's field manager cannot read: another type, or a list without unique keys.
-    misshapen: list[FieldPath] = field(default_factory=list)
-    # Whether a write would fill in a default.
-    gains_default: bool = False
-
-
-def fit(value: Json, schema: Json) -> Fit:
-    result = Fit()
-    _fit(value, schema, (), result)
-    return result
-
-
-def _fit(value: Any, schema: Json, path: FieldPath, result: Fit) -> None:
-    if schema is ANYTHING:
-        return
-    if value is None:
-        if not schema.get("nullable"):
-            result.undeclared.append(path)
-    elif type(value) not in _TYPES.get(schema.get("type"), (type(value),)):
-        result.misshapen.append(path)
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            if (child := field_of(schema, name)) is None:
-                result.undeclared.append((*path, name))
-            else:
-                _fit(item, child, (*path, name), result)
-        if not result.gains_default:
-            declared = schema.get("properties", {})
-            result.gains_default = any("default" in declared[name] for name in declared.keys() - value.keys())
-    elif isinstance(value, list):
-        if not _has_unique_keys(value, schema):
-            result.misshapen.append(path)
-        items = item_of(schema)
-        for index, item in enumerate(value):
-            _fit(item, items, (*path, index), result)
-
-
-def _has_unique_keys(items: list[Any], schema: Json) -> bool:
-    if schema.get("x-kubernetes-list-type", "atomic") == "atomic":
-        return True
-    if names := schema.get("x-kubernetes-list-map-keys"):
-        items = [[mapping(item).get(name) for name in names] for item in items]
-        if any(None in key for key in items):
-            return False
-    return len({orjson.dumps(item, option=orjson.OPT_SORT_KEYS) for item in items}) == len(items)
 
 
 def is_default(value: Any, schema: Json | None) -> bool:

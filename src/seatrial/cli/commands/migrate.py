@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import click
@@ -77,6 +78,8 @@ def migrate(
             with drawn_progress() as progress:
                 return await migrating.migrate(client, targets, options, progress)
 
+    # Pages of objects hold no cycles, and the collector would walk each of them again and again.
+    gc.set_threshold(100_000)
     report = run_async(work())
     # No severity or exception makes a partial migration whole.
     return reporting.finish(report) or int(not report.extra["complete"])

@@ -1,0 +1,141 @@
+"""`seatrial retire` removes a version only when nothing needs it."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.storage.widgets import NEW, OLD, found, named, rules
+from tests.support.crds import write
+from tests.support.faults import Proxy
+from tests.support.tools import tool
+
+BOTH, ONLY_NEW = {OLD: True, NEW: True}, {NEW: True}
+
+
+@pytest.fixture
+def migrated(new_widgets):
+    """Its one object was written by a controller, so no manifest holds the old version."""
+    widgets = new_widgets()
+    widgets.apply("one", {})
+    widgets.patch("one", {"metadata": {"managedFields": [{}]}}, OLD)
+    widgets.store_at(NEW)
+    assert widgets.migrate().returncode == 0
+    widgets.apply("one", {"size": 1}, NEW, manager="modern")
+    return widgets
+
+
+def errors(result):
+    return {finding["rule"] for finding in result.json()["findings"] if finding["severity"] == "error"}
+
+
+def test_it_stops_serving_then_removes_and_past_requests_are_no_obstacle(migrated, server):
+    widgets, seen = migrated, []
+    proxy = Proxy(server, lambda call: seen.append(widgets.versions) if call.is_write else None)
+
+    dry = widgets.retire("--dry-run", via=proxy)
+    assert (dry.returncode, dry.json()["removed"], seen) == (0, False, [])
+    result = widgets.retire("--observe", "200ms", via=proxy)
+
+    assert (result.returncode, rules(result), result.json()["removed"]) == (0, {"past-requests"}, True)
+    assert {OLD: False, NEW: True} in seen and widgets.versions == ONLY_NEW
+    assert server.request("GET", widgets.path(at=OLD)).status == 404
+    again = widgets.retire(output="text")
+    assert again.returncode == 0 and "nothing to retire" in again.stdout
+
+
+def test_force_never_overrides_stored_objects(new_widgets):
+    widgets = new_widgets()
+    widgets.apply("one", {"size": 1})
+    assert "is the storage version" in found(widgets.retire("--force"), "retire-refused")[0]["message"]
+    widgets.store_at(NEW)
+
+    result = widgets.retire("--force", "--fail-on", "never")
+
+    assert (result.returncode, widgets.versions) == (1, BOTH)
+    assert f"seatrial migrate {widgets.name}" in found(result, "retire-refused")[0]["fix"]
+
+
+def test_live_clients_refuse_until_forced_and_their_entries_are_relabelled(migrated, server):
+    widgets = migrated
+    widgets.patch("one", {"spec": {"note": "old operator"}}, OLD).require("write")
+    polling = Proxy(server, lambda call: widgets.get("one", OLD) and None if call.path == "/metrics" else None)
+
+    with widgets.watched_at(OLD):
+        refused = widgets.retire("--observe", "100ms", via=polling)
+        assert (refused.returncode, widgets.versions) == (1, BOTH)
+        forced = widgets.retire("--force")
+
+    assert errors(refused) == {"dependant-writer", "dependant-watch", "dependant-requests"}
+    assert (forced.returncode, widgets.versions) == (0, ONLY_NEW)
+    assert widgets.owners("one") == [("controller", NEW), ("modern", NEW)]
+    assert widgets.try_apply("one", {"size": 2}, manager="modern").ok
+
+
+def test_an_applier_stays_a_dependant_until_its_manifests_have_moved_on(new_widgets, tmp_path):
+    widgets = new_widgets()
+    for name in ("one", "elsewhere"):
+        widgets.apply(name, {"size": 1})
+    widgets.store_at(NEW)
+    assert widgets.migrate().returncode == 0
+    assert json.loads(widgets.crd["metadata"]["annotations"]["seatrial.dev/storage"])["appliers"] == {OLD: ["gitops"]}
+
+    def retire_with(name, at):
+        return widgets.retire("--resources", write(tmp_path / "apps.yaml", widgets.manifest(name, {"size": 1}, at)))
+
+    assert errors(widgets.retire()) == {"dependant-applier"}
+    assert named(retire_with("one", OLD), "dependant-manifest") == {("one", None)}
+    assert errors(retire_with("unrelated", NEW)) == {"dependant-applier"}
+    assert widgets.retire("--resources", "cluster:").returncode == 2
+    assert widgets.versions == BOTH
+    result = retire_with("one", NEW)
+
+    assert (result.returncode, widgets.versions) == (0, ONLY_NEW)
+    assert "1 object that --resources does not hold" in found(result, "dependant-applier")[0]["message"]
+    assert "annotations" not in widgets.crd["metadata"]
+
+
+def test_client_side_apply_is_an_applier_too(migrated, tmp_path):
+    widgets = migrated
+    file = write(tmp_path / "one.yaml", widgets.manifest("one", {"size": 2}))
+    command = [tool("kubectl"), "apply", "-f", file, "--validate=false", "--cache-dir", tmp_path / "cache"]
+    subprocess.run([*command, "--kubeconfig", widgets.server.kubeconfig], check=True, capture_output=True)
+    assert widgets.migrate().returncode == 0
+
+    assert found(widgets.retire(), "dependant-applier")[0]["dependant"] == "kubectl-client-side-apply"
+
+
+def test_it_warns_that_helm_will_put_the_version_back(migrated):
+    helm = {"meta.helm.sh/release-name": "widgets", "meta.helm.sh/release-namespace": "system"}
+    migrated.patch_crd({"metadata": {"annotations": helm}})
+
+    result = migrated.retire("--dry-run")
+
+    assert result.returncode == 0
+    assert "Helm release system/widgets" in found(result, "retire-will-be-reverted")[0]["message"]
+
+
+def test_the_version_is_put_back_if_an_object_was_stored_at_it_after_all(new_widgets, server):
+    widgets = new_widgets()
+    widgets.apply("one", {"legacy": "precious"})
+    widgets.patch("one", {"metadata": {"managedFields": [{}]}}, OLD)
+    widgets.store_at(NEW)
+    widgets.trim_blindly()
+
+    result = widgets.retire("--force")
+
+    assert (result.returncode, errors(result)) == (1, {"retire-refused"})
+    assert (widgets.versions, widgets.stored_versions) == (BOTH, [OLD, NEW])
+    assert widgets.specs() == {"one": {"legacy": "precious"}}
+
+
+def test_relabelling_by_force_loses_no_value_either(new_widgets):
+    widgets = new_widgets()
+    widgets.apply("one", {"legacy": "precious"})
+    widgets.store_at(NEW)
+    widgets.trim_blindly()
+
+    result = widgets.retire("--force")
+
+    assert (result.returncode, named(result, "object-loses-field")) == (1, {("one", "spec.legacy")})
+    assert (widgets.versions, widgets.specs()) == (BOTH, {"one": {"legacy": "precious"}})
