@@ -1,5 +1,6 @@
 import os
 import stat
+import subprocess
 
 import pytest
 
@@ -60,6 +61,14 @@ def test_write_keeps_encodings_modes_and_links_and_a_second_run_writes_nothing(c
     inodes = {path: path.stat().st_ino for path in apps.iterdir()}
     assert convert({}, "--write").stdout == "Nothing to convert in 4 objects.\n"
     assert {path: path.stat().st_ino for path in apps.iterdir()} == inodes
+
+
+def test_git_applies_the_diff_of_files_as_people_save_them(convert, tmp_path):
+    forms = {"mark.yaml": "\ufeff{}", "comment.yaml": "\ufeff# first\n{}", "two words.yaml": "{}# no final line break"}
+    diff = convert({name: form.format(OLD) for name, form in forms.items()}).stdout
+    subprocess.run(["git", "apply"], input=diff, text=True, cwd=tmp_path, check=True)
+    for name, form in forms.items():
+        assert (tmp_path / "apps" / name).read_text() == form.format(NEW)
 
 
 def test_a_failing_rule_names_itself_the_object_and_the_line_and_only_that_file_stays(convert, tmp_path):

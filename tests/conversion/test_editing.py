@@ -78,6 +78,9 @@ BLOCK_ITEM = "- apiVersion: example.com/v1alpha1\n  kind: Widget\n  spec:\n    s
         f"--- {ONE}\n---\n# only a comment\n---\n{ONE} # same\n",
         f"apiVersion: v1\nkind: List\nitems:\n{BLOCK_ITEM}# between\n{BLOCK_ITEM}metadata: {{}}\n",
         BLOCK_ITEM * 2,
+        f"{HEAD}  size: 1\n\ufeff# Another file, joined by cat.\n---\n\ufeff{HEAD}  size: 1",
+        f"# One\u2028# line\n{HEAD}  size: 1\n---\n{HEAD}  size: 2\n",
+        ONE.replace("1}}", "1,},}"),
         "%YAML 1.1\n--- !!map\n  apiVersion: example.com/v1alpha1\n  kind: Widget\n  spec: {size: 1}\n...\n",
     ],
 )

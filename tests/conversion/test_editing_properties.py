@@ -10,6 +10,7 @@ import yaml
 
 from seatrial.conversion.changes import Moved, Put, Removed, path_before
 from seatrial.conversion.values import same
+from seatrial.convert.aligning import differences
 from seatrial.convert.diffs import unified_diff
 from seatrial.convert.rewriting import rewrite
 from seatrial.model.paths import overlaps
@@ -116,3 +117,15 @@ def test_git_applies_the_diff_to_the_same_result(cases, tmp_path):
     subprocess.run(["git", "apply", "--whitespace=nowarn"], input="".join(diffs).encode(), cwd=tmp_path, check=True)
     for seed, case in cases.items():
         assert (tmp_path / f"{seed}.yaml").read_bytes() == case.result.text.encode(), seed
+
+
+def test_long_sequences_align_across_windows():
+    for seed in range(20):
+        random = Random(seed)
+        old = [random.randrange(300) for _ in range(random.randrange(900))]
+        new = [one for item in old for one in random.choice([[item]] * 5 + [[], [-1], [item, -2]])]
+        result, found = list(old), list(differences(old, new))
+        for gone, come in reversed(found):
+            result[gone.start : gone.stop] = new[come.start : come.stop]
+        assert result == new, seed
+        assert sum(len(gone) for gone, _ in found) <= len(old) / 2, seed

@@ -173,6 +173,7 @@ STEPS = HEAD + "- kind: W\n  from: a.io/v1\n  to: a.io/v2\n  steps:\n  - "
         (HEAD + "- {kind: W, from: v1, to: v2}", 5, "group and the version"),
         (HEAD + "- {kind: W, from: a.io/v0, to: a.io/v2}", 5, "already converts"),
         (HEAD + "- {kind: W, from: a.io/v1, to: a.io/v0}", 5, "circle"),
+        ("apiVersion: v1\nkind: Pod\nspec: {}", 2, "kind: Conversion"),
         (HEAD.replace("seatrial.dev/v1", "seatrial.dev/v2"), 1, "seatrial.dev/v1"),
     ],
 )

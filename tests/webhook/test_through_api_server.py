@@ -1,5 +1,7 @@
 """The webhook behind a real API server, which prunes, stores and tracks field ownership."""
 
+import contextlib
+import copy
 import itertools
 from random import Random
 
@@ -9,7 +11,7 @@ from seatrial.conversion.annotation import ANNOTATION
 from seatrial.kube.client import APPLY_PATCH, MERGE_PATCH
 from tests.conversion.support import GOLDEN
 from tests.support.cluster import path_of
-from tests.support.crds import manifest, write
+from tests.support.crds import INTEGER, manifest, write
 from tests.webhook.running import running_webhook
 from tests.webhook.widgets import SPECS, STATUSES, random_instance, widget_crd
 
@@ -35,19 +37,39 @@ class Widgets:
         self.cluster.request("PATCH", path, patch, content_type=MERGE_PATCH).require("patch")
 
 
-@pytest.fixture(scope="module", params=["v1", "v1alpha1"])
-def widgets(request, cluster, tmp_path_factory):
-    """Once with each version as the storage version."""
-    folder, group = tmp_path_factory.mktemp("webhook"), f"stored-{request.param}.webhook.example.com"
+@contextlib.contextmanager
+def served(cluster, folder, created):
+    group = created["spec"]["group"]
     (folder / "rules.yaml").write_text((GOLDEN / "rules.yaml").read_text().replace(" example.com/", f" {group}/"))
-    write(folder / "crd.yaml", widget_crd(group, request.param))
+    write(folder / "crd.yaml", created)
     with running_webhook(folder, "rules.yaml", "--crds", "crd.yaml") as webhook:
-        created = widget_crd(group, request.param, conversion=webhook.stanza)
+        created["spec"]["conversion"] = webhook.stanza
         cluster.install(created)
         yield Widgets(cluster, group)
         # Its watch cache would go on calling a webhook that is gone.
         path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{created['metadata']['name']}"
         cluster.request("PATCH", path, {"spec": {"conversion": None}}, content_type=MERGE_PATCH).require("patch")
+
+
+@pytest.fixture(scope="module", params=list(SPECS))
+def widgets(request, cluster, tmp_path_factory):
+    """Once with each version as the storage version."""
+    created = widget_crd(f"stored-{request.param}.webhook.example.com", request.param)
+    with served(cluster, tmp_path_factory.mktemp("webhook"), created) as running:
+        yield running
+
+
+def test_a_default_of_the_storage_version_does_not_pass_for_an_edit(cluster, tmp_path):
+    created = copy.deepcopy(widget_crd("defaults.webhook.example.com", "v1alpha1"))
+    old = created["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
+    old["seconds"] = INTEGER | {"default": 30}
+    with served(cluster, tmp_path, created) as widgets:
+        for spec in ({"timeout": "1m"}, {}):
+            name = widgets.create("v1", spec)
+            assert widgets.get("v1alpha1", name)["spec"] == {"seconds": 30}
+            assert widgets.get("v1", name)["spec"] == spec
+            widgets.patch("v1alpha1", name, {"spec": {"seconds": 45}})
+            assert widgets.get("v1", name)["spec"] == {"timeout": "45s"}
 
 
 @pytest.mark.parametrize("version", list(SPECS))

@@ -11,18 +11,14 @@ from typing import Any, ClassVar
 from seatrial.conversion.draft import Draft, shown
 from seatrial.conversion.errors import StepError
 from seatrial.conversion.expressions import Expression, bind
-from seatrial.conversion.values import ABSENT, at, same
+from seatrial.conversion.values import ABSENT, at, matches, same
 from seatrial.model.document import Json
-from seatrial.model.paths import FieldPath, find
+from seatrial.model.paths import FieldPath
 
 
 def scope_of(path: FieldPath) -> FieldPath:
     """The path up to its last [*] or index. A step makes missing mappings below that, and never an item."""
     return path[: max((depth for depth, step in enumerate(path, start=1) if not isinstance(step, str)), default=0)]
-
-
-def matches(data: Json, pattern: FieldPath) -> list[FieldPath]:
-    return [place for place, _ in find(data, pattern)]
 
 
 @dataclass(frozen=True)
@@ -119,13 +115,13 @@ class _Wrapping(Action):
         return isinstance(value, list if self.member == 0 else dict)
 
     def undoable(self, data: Json) -> list[FieldPath]:
-        return [place for place, value in find(data, self.path) if value is not None]
+        return [place for place in matches(data, self.path) if at(data, place) is not None]
 
 
 class Wrap(_Wrapping):
     def places(self, data: Json) -> list[FieldPath]:
-        found = ((place, value) for place, value in find(data, self.path) if value is not None)
-        return [place for place, value in found if not (self.skips_converted and self._is_wrapped(value))]
+        found = self.undoable(data)
+        return [place for place in found if not self._is_wrapped(at(data, place))] if self.skips_converted else found
 
     def _is_wrapped(self, value: Any) -> bool:
         return self._is_wrapper(value) and (self.member == 0 or self.member in value)
@@ -144,8 +140,8 @@ class Unwrap(_Wrapping):
     removes_items = True
 
     def places(self, data: Json) -> list[FieldPath]:
-        found = ((place, value) for place, value in find(data, self.path) if value is not None)
-        return [place for place, value in found if not self.skips_converted or self._is_wrapper(value)]
+        found = self.undoable(data)
+        return [place for place in found if self._is_wrapper(at(data, place))] if self.skips_converted else found
 
     def apply(self, draft: Draft, place: FieldPath, computed: Any) -> None:
         value = at(draft.data, place)

@@ -8,7 +8,7 @@ from seatrial.conversion.values import is_within
 from seatrial.model.paths import FieldPath
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Put:
     path: FieldPath
     value: Any
@@ -18,14 +18,14 @@ class Put:
     derived_from: FieldPath | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Removed:
     path: FieldPath
     # Only a shell goes: its fields have moved elsewhere.
     was_emptied: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Moved:
     """Neither path lies within the other."""
 
@@ -33,7 +33,7 @@ class Moved:
     path: FieldPath
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Wrapped:
     """The value at `path` is now the only member of a new mapping, or for member 0 of a new list."""
 
@@ -41,7 +41,7 @@ class Wrapped:
     member: str | int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Unwrapped:
     path: FieldPath
     member: str | int

@@ -21,8 +21,11 @@ def correction(got: Any, wanted: Any, unseen: Container[int] = ()) -> Json | Non
     if same(got, wanted):
         return None
     if isinstance(got, dict) and isinstance(wanted, dict):
-        pairs = ((key, got.get(key, ABSENT), wanted.get(key, ABSENT)) for key in got | wanted)
-        fields = {key: found for key, one, other in pairs if (found := correction(one, other, unseen))}
+        fields = {}
+        for key in got | wanted:
+            one, other = got.get(key, ABSENT), wanted.get(key, ABSENT)
+            if (type(one) is not str or one != other) and (found := correction(one, other, unseen)):
+                fields[key] = found
         return {"fields": fields} | ({"make": True} if id(got) in unseen else {})
     if isinstance(got, list) and isinstance(wanted, list) and (found := _of_list(got, wanted, unseen)):
         return found

@@ -38,13 +38,15 @@ class Draft:
             for member in source[len(target) :]:
                 self._unwrap(target, member)
         else:
-            value = at(self.data, source)
+            parent = at(self.data, source[:-1])
+            value = parent[source[-1]]
             if not by_force:
                 self.require_room(target, value)
-            self._parent(target)[target[-1]] = value
-            del at(self.data, source[:-1])[source[-1]]
+            (parent if source[:-1] == target[:-1] else self._parent(target))[target[-1]] = value
+            del parent[source[-1]]
             self.changes.append(Moved(source, target))
-            self.remove_emptied(source[:-1], floor)
+            if not parent:
+                self.remove_emptied(source[:-1], floor)
 
     def require_room(self, path: FieldPath, value: Any) -> None:
         present = at(self.data, path)
@@ -72,11 +74,11 @@ class Draft:
         """Makes the mappings that are missing on the way."""
         parent: Any = self.data
         for depth, step in enumerate(path[:-1], start=1):
-            if at(parent, (step,)) in (None, ABSENT):
+            if (parent.get(step) if type(parent) is dict else parent[step]) is None:
                 parent[step] = {}
                 self.made.append(parent[step])
             parent = parent[step]
-            if isinstance(path[depth], str) and not isinstance(parent, dict):
+            if type(parent) is not dict and isinstance(path[depth], str):
                 raise StepError(path[:depth], f"it would overwrite {shown(path[:depth])}, which is not a mapping")
         return parent
 

@@ -6,6 +6,8 @@ which the crossing back applies wherever nobody has edited the object since.
 
 from collections.abc import Iterable
 
+import orjson
+
 from seatrial.conversion.annotation import put_saved, take_saved
 from seatrial.conversion.corrections import corrected, correction
 from seatrial.conversion.draft import Draft
@@ -44,7 +46,10 @@ class RoundTrip:
 
     def along(self, data: Json, route: Iterable[tuple[Rule, bool]]) -> Json:
         """Takes each rule forward, or back. A rule that keeps the type can be one of them."""
-        data = copy(data)
+        encoded = orjson.dumps(data)
+        data = orjson.loads(encoded)
+        if b":null" in encoded and (shape := self._shapes.get(ObjectType.of(data))):
+            shape.drop_nulls(data)
         saved = take_saved(data)
         _drop_empty_metadata(data)
         for rule, is_forward in route:
@@ -55,22 +60,38 @@ class RoundTrip:
     def _cross(self, data: Json, rule: Rule, is_forward: bool, saved: dict[str, Json]) -> Json:
         source, target = _entry_names(rule)
         here, there = (source, target) if is_forward else (target, source)
-        entry = saved.pop(there, None)
-        result = self._by_rule(data, rule, is_forward, is_lenient=bool(entry and entry.get("lenient"))).data
-        if entry:
-            result = corrected(result, entry) | {"apiVersion": result["apiVersion"], "kind": result["kind"]}
+        if entry := saved.pop(there, None):
+            result = self._by_rule(self._defaulted(data), rule, is_forward, bool(entry.get("lenient"))).data
+            identity = {"apiVersion": result["apiVersion"], "kind": result["kind"]}
+            result = corrected(result, entry) | identity
             _drop_empty_metadata(result)
+        else:
+            result = self._by_rule(data, rule, is_forward).data
+        # The server may add defaults before the object returns, and they must not pass for edits.
+        defaulted = self._defaulted(result)
+        entry = self._entry(defaulted, rule, not is_forward, data)
+        if not entry and defaulted != result and self._entry(result, rule, not is_forward, data):
+            entry = {"fields": {}}
+        saved.pop(here, None)
+        if entry:
+            saved[here] = entry
+        return result
+
+    def _entry(self, result: Json, rule: Rule, is_forward: bool, original: Json) -> Json | None:
+        """What it takes, beyond the rule, to get from `result` to `original`."""
         try:
-            back, marks = self._by_rule(result, rule, not is_forward), {}
+            back, marks = self._by_rule(result, rule, is_forward), {}
         except ConversionError:
             # The object is fine in the version it came from, so the way back must not refuse it.
-            back, marks = self._by_rule(result, rule, not is_forward, is_lenient=True), {"lenient": True}
+            back, marks = self._by_rule(result, rule, is_forward, is_lenient=True), {"fields": {}, "lenient": True}
         unseen = {id(made) for made in (*back.made, *metadata_of(back.data).values())}
-        fix = correction(back.data, data, unseen)
-        saved.pop(here, None)
-        if fix or marks:
-            saved[here] = (fix or {"fields": {}}) | marks
-        return result
+        return marks | (correction(back.data, original, unseen) or {}) or None
+
+    def _defaulted(self, data: Json) -> Json:
+        shape = self._shapes.get(ObjectType.of(data))
+        if shape and shape.has_defaults:
+            shape.fill(data := copy(data))
+        return data
 
     def _by_rule(self, data: Json, rule: Rule, is_forward: bool, is_lenient: bool = False) -> Draft:
         draft = Draft(data)

@@ -13,7 +13,7 @@ from seatrial.conversion.file_format import Conversion, RuleSpec
 from seatrial.conversion.steps import Step
 from seatrial.conversion.values import same
 from seatrial.conversion.yaml_traps import refuse_traps
-from seatrial.model.document import Json, Location, Origin
+from seatrial.model.document import Json, Location, Origin, mapping
 from seatrial.model.errors import InputError
 from seatrial.model.paths import FieldPath
 from seatrial.model.reading import parse, read_file
@@ -131,6 +131,8 @@ def parse_rules(text: str, file: str) -> Rules:
     if len(documents) != 1:
         line = documents[1].origin.start.line if documents else None
         raise InputError(file, line, f"expected one document, found {len(documents)}; all rules go in one list")
+    if mapping(documents[0].data).get("kind") != "Conversion":
+        raise _mistake(documents[0].origin.locate(("kind",)), "expected rules, with kind: Conversion")
     return compile_rules(validate(documents[0], Conversion), documents[0].origin)
 
 
@@ -167,8 +169,9 @@ def _require_settled(rule: Rule, draft: Draft) -> None:
 
 
 def _retype(draft: Draft, to: ObjectType) -> None:
-    draft.put(("apiVersion",), to.api_version)
-    draft.put(("kind",), to.kind)
+    for key, value in (("apiVersion", to.api_version), ("kind", to.kind)):
+        if draft.data[key] != value:
+            draft.put((key,), value)
 
 
 def _mistake(location: Location, cause: str) -> InputError:

@@ -24,7 +24,7 @@ class Step:
         planned = []
         for place in self.action.places(draft.data):
             try:
-                if self._holds(draft.data, place):
+                if not self.condition or self._holds(draft.data, place):
                     planned.append((place, self.action.compute(draft.data, place)))
             except tolerated:
                 continue

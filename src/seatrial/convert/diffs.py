@@ -1,11 +1,11 @@
 """A unified diff that `git apply` takes. It compares document by document, and never shows a line of a Secret."""
 
-import difflib
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+from seatrial.convert.aligning import differences
 from seatrial.convert.rewriting import Rewritten, Splice
 
 _CONTEXT = 3
@@ -23,11 +23,11 @@ def unified_diff(before: str, after: Rewritten, old_label: str, new_label: str, 
     """`mark` is the file's byte order mark, which is part of its first line."""
     lines = _lines(before)
     secret = {line for stretch in after.secret_lines for line in stretch}
-    differences = list(_differences(before, lines, after.splices))
-    if any(line in secret for one in differences for line in range(one.start, one.end)):
+    changes = list(_differences(before, lines, after.splices))
+    if any(line in secret for one in changes for line in range(one.start, one.end)):
         return f"Files {old_label} and {new_label} differ, on a line that also holds a Secret\n"
     parts, growth = [f"--- {old_label}\n+++ {new_label}\n"], 0
-    for hunk in _hunks(differences, secret):
+    for hunk in _hunks(changes, secret):
         start = _reach(hunk[0].start, -1, secret, len(lines))
         end = _reach(hunk[-1].end, 1, secret, len(lines))
         rows, position = [], start
@@ -62,15 +62,13 @@ def _differences(before: str, lines: list[str], splices: list[Splice]) -> Iterat
             parts += [before[position : splice.start], splice.text]
             position, end = splice.end, min(bisect_right(starts, splice.end), len(lines))
         new = _lines("".join([*parts, before[position : starts[end]]]))
-        matcher = difflib.SequenceMatcher(None, lines[first:end], new)
-        for what, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-            if what != "equal":
-                yield _Difference(first + old_start, first + old_end, new[new_start:new_end])
+        for gone, added in differences(lines[first:end], new):
+            yield _Difference(first + gone.start, first + gone.stop, new[added.start : added.stop])
 
 
-def _hunks(differences: list[_Difference], secret: set[int]) -> list[list[_Difference]]:
+def _hunks(changes: list[_Difference], secret: set[int]) -> list[list[_Difference]]:
     hunks: list[list[_Difference]] = []
-    for one in differences:
+    for one in changes:
         between = range(hunks[-1][-1].end, one.start) if hunks else None
         if between is not None and len(between) <= 2 * _CONTEXT and secret.isdisjoint(between):
             hunks[-1].append(one)

@@ -1,7 +1,6 @@
 """Replays the changes of a conversion on a document's tree."""
 
 import contextlib
-import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 from seatrial.conversion import yaml_text
 from seatrial.conversion.changes import Change, Moved, Put, Removed, Unwrapped, Wrapped
 from seatrial.conversion.values import ABSENT, canonical, is_within, same
+from seatrial.convert.aligning import differences
 from seatrial.convert.habits import habits_of
 from seatrial.convert.opening import column_at, end_of_line, first_entry_at, open_collection
 from seatrial.convert.printing import Printer
@@ -94,16 +94,14 @@ class Editor:
                     collection.append(Entry(key, new_node(new[key])))
 
     def _update_items(self, collection: Collection, old: list[Any], new: list[Any]) -> None:
-        matcher = difflib.SequenceMatcher(None, list(map(canonical, old)), list(map(canonical, new)))
-        for _, start, end, new_start, new_end in reversed(matcher.get_opcodes()):
-            paired = min(end - start, new_end - new_start)
-            for index in reversed(range(start + paired, end)):
+        for gone, come in reversed(list(differences(list(map(canonical, old)), list(map(canonical, new))))):
+            for index in reversed(gone[len(come) :]):
                 self._remove(collection, index)
-            for step in range(paired):
-                self._update(_member(collection, start + step), old[start + step], new[new_start + step])
-            added = [Entry(None, new_node(item)) for item in new[new_start + paired : new_end]]
-            after = _member(collection, start + paired - 1).followers if start + paired else collection.rows
-            after[:0] = collection.items[start + paired : start + paired] = added
+            for index, new_index in zip(gone, come, strict=False):
+                self._update(_member(collection, index), old[index], new[new_index])
+            if added := [Entry(None, new_node(new[index])) for index in come[len(gone) :]]:
+                after = _member(collection, gone.stop - 1).followers if gone.stop else collection.rows
+                after[:0] = collection.items[gone.stop : gone.stop] = added
 
     def _replace(self, entry: Entry, value: Any) -> None:
         old, entry.value = entry.value, new_node(value)

@@ -71,11 +71,13 @@ def rewrite(text: str, name: str, rules: Rules) -> Rewritten:
     for offset, group in groupby(changed, lambda job: job.offset):
         same_text = list(group)
         try:
-            editors.append((offset, same_text[0].document.origin.text, _edited(same_text, _newline(text, offset))))
+            editors.append(
+                (offset, same_text[0].document.origin.text, _edited(same_text, _newline(text, same_text[0])))
+            )
         except UneditableError as error:
             return Rewritten(text, findings=[_skipped(same_text[0], error)])
-    # A new | block reads best, but would swallow a comment that follows it, or gain a line break at the very end.
-    for uses_literals in (True, False):
+    # A new | block reads best, but can swallow a comment, and parsers disagree on one that ends without a line break.
+    for uses_literals in (True, False) if text.endswith("\n") else (False,):
         try:
             splices = sorted((_splice(*edit, uses_literals) for edit in editors), key=lambda splice: splice.start)
         except UneditableError as error:
@@ -95,14 +97,22 @@ def _offsets(text: str, documents: list[Document]) -> Iterator[int]:
             line_start = line_starts[min(origin.start.line or 1, len(line_starts)) - 1]
             # Several can share a line. A List comes after its items, though it starts before them.
             is_on_same_line = previous and previous.start == origin.start and not origin.within
-            written = origin.text.lstrip(" ")
-            offset = text.find(written, offset + 1 if is_on_same_line else line_start)
+            written, start = origin.text.lstrip(" "), offset + 1 if is_on_same_line else line_start
+            # The reader adds a final line break, and removes a byte order mark from among the comments at the end.
+            offset = text.find(_without_final_comments(written), start)
         previous = origin
         yield offset
 
 
-def _newline(text: str, offset: int) -> str:
-    end = text.find("\n", offset)
+def _without_final_comments(written: str) -> str:
+    lines = written.split("\n")
+    while len(lines) > 1 and lines[-1].lstrip()[:1] in ("", "#"):
+        lines.pop()
+    return "\n".join(lines)
+
+
+def _newline(text: str, job: _Job) -> str:
+    end = text.find("\n", job.offset, job.offset + len(job.document.origin.text) + 2)
     return "\r\n" if end > 0 and text[end - 1] == "\r" else "\n"
 
 
