@@ -1,5 +1,6 @@
 """Folds findings into what a person reads: one entry for each cause, gravest first."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
@@ -97,4 +98,9 @@ def _words(key: str) -> str:
 
 def in_full(finding: Finding) -> str:
     """For formats that show each finding by itself."""
-    return "\n".join(filter(None, [finding.headline, finding.message, finding.fix]))
+    return "\n".join(filter(None, [finding.headline, finding.message, finding.fix, witness_of(finding)]))
+
+
+def witness_of(finding: Finding) -> str:
+    """On one line, which `kubectl apply -f -` takes as it is."""
+    return json.dumps(finding.extra["witness"]) if "witness" in finding.extra else ""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from seatrial.model.findings import Report
-from seatrial.output.entries import Entry, closing_lines, left_out, sections, tally
-from seatrial.output.escaping import markdown, markdown_code
+from seatrial.output.entries import Entry, closing_lines, left_out, sections, tally, witness_of
+from seatrial.output.escaping import in_log, markdown, markdown_code
 from seatrial.output.view import View
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -17,19 +17,23 @@ def render(report: Report, view: View) -> str:
     hidden: list[Entry] = []
     size = 0
     grouped = sections(report.findings)
-    for name, entries in grouped.items():
-        heading = [f"### {markdown(name) or 'Everyone'}"] if any(grouped) else []
-        for entry in entries:
-            block = "\n".join(_entry(entry, view))
-            size += len(block) + len(name) + 8
-            if size > _MOST_CHARACTERS and not view.verbose:
-                hidden.append(entry)
-            else:
-                blocks += [*heading, block]
-                heading = []
+    shown: dict[str, list[str]] = {name: [] for name in grouped}
+    # The room goes to the gravest entries, whichever group they are in.
+    everything = [(name, entry) for name, entries in grouped.items() for entry in entries]
+    for name, entry in sorted(everything, key=lambda pair: pair[1].severity.rank):
+        block = "\n".join(_entry(entry, view))
+        size += len(block) + len(name) + 8
+        if size > _MOST_CHARACTERS and not view.verbose:
+            hidden.append(entry)
+        else:
+            shown[name].append(block)
+    for name, written in shown.items():
+        if written and any(grouped):
+            blocks.append(f"### {markdown(name) or 'Everyone'}")
+        blocks += written
     if hidden:
         blocks.append(f"{markdown(left_out(hidden))} `--verbose` shows them.")
-    return "\n\n".join([*blocks, "---", *map(markdown, closing_lines(report))]) + "\n"
+    return in_log("\n\n".join([*blocks, "---", *map(markdown, closing_lines(report))])) + "\n"
 
 
 def _entry(entry: Entry, view: View) -> Iterator[str]:
@@ -38,6 +42,8 @@ def _entry(entry: Entry, view: View) -> Iterator[str]:
         yield f"  - {effect.severity} `{effect.rule}`: {markdown(effect.message)}"
     if entry.effects[0].fix:
         yield f"  - Next: {markdown(entry.effects[0].fix)}"
+    if witness := witness_of(entry.places[0]):
+        yield f"  - Witness{' of the first' * (len(entry.places) > 1)}: {markdown_code(witness)}"
     shown = entry.places if view.verbose else entry.places[:_PLACES_SHOWN]
     for place in shown:
         if place.location:

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Iterator
 
 from seatrial.model.findings import Report
-from seatrial.output.entries import Entry, closing_lines, left_out, sections, tally
-from seatrial.output.escaping import terminal
+from seatrial.output.entries import Entry, closing_lines, left_out, sections, tally, witness_of
+from seatrial.output.escaping import in_log, terminal
 from seatrial.output.view import View
 
 _SCREEN_LINES = 36
@@ -24,7 +24,7 @@ def render(report: Report, view: View) -> str:
     lines.append("")
     for line in closing_lines(report):
         lines += _wrap(line, view, first="")
-    return "\n".join(lines) + "\n"
+    return in_log("\n".join(lines)) + "\n"
 
 
 def _section(entries: list[Entry], view: View) -> list[str]:
@@ -48,6 +48,8 @@ def _entry(entry: Entry, view: View) -> Iterator[str]:
             yield line.replace(label, _paint(label, _COLORS[effect.severity], view), 1)
     if entry.effects[0].fix:
         yield from _wrap(entry.effects[0].fix, view)
+    if witness := witness_of(entry.places[0]):
+        yield "  " + terminal(f"Witness{' of the first' * (len(entry.places) > 1)}: {witness}")
     if len(entry.places) > 1:
         shown = entry.places if view.verbose else entry.places[:_PLACES_SHOWN]
         for place in shown:
