@@ -115,6 +115,11 @@ def test_a_file_that_does_not_parse_stops_the_run_before_any_write(convert, tmp_
     assert (tmp_path / "apps/a.yaml").read_text() == OLD
 
 
+def test_a_kind_that_stays_behind_at_the_old_version_is_pointed_out(convert):
+    result = convert({"a.yaml": OLD.replace("Widget", "Gadget")})
+    assert result.stdout == "Nothing to convert in 1 object.\nNo rule is for Gadget example.com/v1alpha1 (1 object).\n"
+
+
 def test_a_folder_without_objects_is_an_error(convert):
     result = convert({"notes.txt": "nothing"})
     assert (result.returncode, result.stderr) == (2, "seatrial: no Kubernetes objects found in apps\n")

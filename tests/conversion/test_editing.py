@@ -102,6 +102,7 @@ def test_an_item_of_a_typed_list_gets_its_own_type():
         ("base: &b {size: 1}\n" + HEAD + "  <<: *b\n", 6, "anchor"),
         ("base: &b {size: 1}\n" + HEAD + "  <<: *b\n  size: 2\n", 6, "anchor"),
         (HEAD + "  size: 1\n  size: 2\n", 6, "twice"),
+        (HEAD.replace("\n", "\r") + "  size: 1\r", 1, "carriage return"),
         (HEAD + "  ? size\n  : 1\n", 1, "rare form"),
     ],
 )

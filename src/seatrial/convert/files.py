@@ -1,6 +1,7 @@
 """Converts the manifests below some paths. Every file is read and converted before the first is written."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +40,8 @@ class Outcome:
     scan: Scan = field(default_factory=Scan)
     objects: int = 0
     is_written: bool = False
+    # Of a version that the rules lead away from, but of another kind: forgotten, perhaps, or misspelt.
+    without_rule: Counter[ObjectType] = field(default_factory=Counter)
 
     def report(self) -> Report:
         files = [
@@ -46,8 +49,11 @@ class Outcome:
             for edit in self.edits
         ]
         unchecked = ["whether the new CRDs accept the result, which `seatrial check` asks an API server"]
-        coverage = Coverage({"objects": self.objects}, dict(self.scan.passed_over), unchecked)
-        return Report(self.findings, coverage, {"files": files}, [self._summary()])
+        passed_over = self.scan.passed_over + Counter(kindsWithoutRule=len(self.without_rule))
+        coverage = Coverage({"objects": self.objects}, dict(passed_over), unchecked)
+        left = listing(f"{what} ({count(number, 'object')})" for what, number in self.without_rule.items())
+        remarks = [self._summary(), *([f"No rule is for {left}."] if left else [])]
+        return Report(self.findings, coverage, {"files": files}, remarks)
 
     def _summary(self) -> str:
         what = f"{count(sum(edit.objects for edit in self.edits), 'object')} in {count(len(self.edits), 'file')}"
@@ -87,6 +93,8 @@ def _files_to_convert(rules: Rules, paths: Sequence[str], outcome: Outcome, prog
     progress.stage("Reading", None, "objects")
     first_names: dict[Path, tuple[int, str]] = {}
     names: dict[str, None] = {}
+    left_behind = {rule.source.api_version for rule in rules.all if rule.source.api_version != rule.target.api_version}
+    goals = {rule.target for rule in rules.all}
     for position, path in enumerate(paths):
         name, is_first = "", False
         for document in manifests(disk_tree(path), outcome.scan):
@@ -94,8 +102,11 @@ def _files_to_convert(rules: Rules, paths: Sequence[str], outcome: Outcome, prog
                 name = str(document.origin.start.file)
                 is_first = first_names.setdefault(Path(name).resolve(), (position, name)) == (position, name)
             outcome.objects += is_first
-            if is_first and rules.chain(ObjectType.of(document.data)):
+            found = ObjectType.of(document.data)
+            if is_first and rules.chain(found):
                 names[name] = None
+            elif is_first and found.api_version in left_behind and found not in goals:
+                outcome.without_rule[found] += 1
             progress.advance()
     return list(names)
 

@@ -24,6 +24,7 @@ _SHARED = UneditableError(
     "Write the value out in place of the alias and run convert again, or edit this file by hand.",
 )
 _TWICE = UneditableError("A key is written twice in one mapping", "Remove the first, which kubectl ignores.")
+_LONE_RETURN = UneditableError("A line ends in a carriage return alone", "Save it with LF or CRLF line endings.")
 _UNKNOWN = UneditableError("Edited in place, the file would not read as the converted object")
 
 
@@ -67,6 +68,8 @@ def rewrite(text: str, name: str, rules: Rules) -> Rewritten:
     changed = [job for job in jobs if job.converted.changes]
     if findings or not changed:
         return Rewritten(text, findings=findings)
+    if "\r" in text.replace("\r\n", ""):
+        return Rewritten(text, findings=[_skipped(changed[0], _LONE_RETURN)])
     editors = []
     for offset, group in groupby(changed, lambda job: job.offset):
         same_text = list(group)

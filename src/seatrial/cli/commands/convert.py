@@ -66,7 +66,7 @@ def _convert(rules: Path, paths: tuple[str, ...], write: bool, reporting: Report
             click.echo()
         if not report.findings:
             # "Compatible" would claim more than was looked at.
-            click.echo(report.remarks[0])
+            click.echo("\n".join(map(terminal, report.remarks)))
             return 0
     return reporting.finish(report)
 
