@@ -88,7 +88,7 @@ def test_a_json_object_with_very_many_keys_is_read_whole():
         f"# 😀é\n{CLEAN}---\n{HEAD}spec:\n  parts:\n  - a: 1\n  - a: 2\n    mark: 3\n",
         f"{CLEAN}---\n{HEAD}spec:\n  parts:\n  - a: 1\n  - a: 2\n    mark: 3\n".replace("\n", "\r\n"),
         f'{HEAD}note: "a\u2028b"\n---\n{HEAD}spec:\n  parts:\n  - a: 1\n  - mark: 3\n',
-        "kind: List\napiVersion: v1\nitems:\n- apiVersion: a/v1\n  kind: A\n  spec:\n    parts:\n    - 1\n    - mark: 3",
+        "kind: List\napiVersion: v1\nitems:\n- apiVersion: v1\n  kind: A\n  spec:\n    parts:\n    - 1\n    - mark: 3",
         json.dumps(a_list(items=[WIDGET, WIDGET | {"spec": {"x": "😀", "parts": [1, {"mark": 3}]}}]), indent=2),
     ],
     ids=["YAML", "CRLF", "line separator", "List", "JSON"],
@@ -102,6 +102,8 @@ def test_a_field_is_found_on_its_line(text):
     ("content", "line", "cause"),
     [
         (b"a:\n\tb: 1\n", 2, "a tab is used for indentation"),
+        ("a:\xa01\nb: 2\n".encode(), 2, "line 1 holds a no-break space"),
+        (b"```yaml\na: 1\n```\n", 1, "Markdown fence"),
         (b"a: 1\nb: *c\n", 2, "has no finished anchor"),
         (b"a: &a [*a]\n", 1, "has no finished anchor"),
         (b"a: 1\nb: .inf\n", 2, "not a number that Kubernetes can store"),

@@ -9,6 +9,11 @@ def without_credentials(text: str) -> str:
     return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
+def shown(source: str) -> str:
+    """For a text that is one address, whose query can then hold spaces too."""
+    return without_credentials(source.partition("?")[0]) if "://" in source else source
+
+
 def is_loopback(host: str | None) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback

@@ -36,9 +36,14 @@ class Crd:
         """Checks the parts that Seatrial itself relies on. The rest is for the API server to judge."""
         for path in (("metadata", "name"), ("spec", "group"), ("spec", "names", "kind"), ("spec", "names", "plural")):
             _require(document, path, str)
-        _require(document, ("spec", "scope"), str)
+        if _require(document, ("spec", "scope"), str) not in ("Namespaced", "Cluster"):
+            raise _error(document, ("spec", "scope"), "must be Namespaced or Cluster")
         for index in range(len(_require(document, ("spec", "versions"), list))):
             _require(document, ("spec", "versions", index, "name"), str)
+        metadata = metadata_of(document.data)
+        # In a cluster, or a dump of one, Helm marks what a release manages. What came from crds/ it does not manage.
+        if "uid" in metadata and "meta.helm.sh/release-name" in mapping(metadata.get("annotations")):
+            delivery = Delivery.TEMPLATE if delivery is Delivery.UNKNOWN else delivery
         crd = cls(document.data, document.origin, delivery)
         if len(crd.versions) < len(crd.spec["versions"]):
             raise _error(document, ("spec", "versions"), "names one version twice")

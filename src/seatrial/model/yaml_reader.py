@@ -66,8 +66,14 @@ def _refuse_long_documents(text: str, file: str) -> None:
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
-    if error.problem_mark and text[error.problem_mark.index : error.problem_mark.index + 1] == "\t":
+    at = error.problem_mark.index if error.problem_mark else 0
+    if text.startswith("\t", at):
         return "a tab is used for indentation; use spaces"
+    if text.startswith("```", at):
+        return "remove the Markdown fence (```)"
+    if (space := text.rfind(":\xa0", max(at - 200, 0), at + 2)) >= 0:
+        line = text.count("\n", 0, space) + 1
+        return f"line {line} holds a no-break space after its colon; type a plain space"
     if error.context and error.context_mark:
         return f"{error.problem} ({error.context} that starts on line {error.context_mark.line + 1})"
     return str(error.problem)

@@ -1,27 +1,74 @@
-"""Reads files at a revision of the repository around the current folder. An address is git's REF:PATH."""
+"""Reads files at a revision of the repository around the current folder."""
 
+import contextlib
 import os
+import subprocess
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
 
+from seatrial.model import limits
+from seatrial.model.errors import SeatrialError
 from seatrial.programs.run import run
 
-
-def is_folder(address: str) -> bool:
-    return _git("cat-file", "-t", address=address).strip() == b"tree"
+LINK, SUBMODULE = "120000", "160000"
 
 
-def files(address: str) -> Iterator[tuple[str, str]]:
-    """The path and the address of each file below a folder."""
-    for entry in filter(None, _git("ls-tree", "-r", "-z", "--full-tree", address=address).split(b"\0")):
-        description, _, path = entry.partition(b"\t")
-        _, kind, blob = description.decode().split()
-        if kind == "blob":
-            yield os.fsdecode(path), blob
+@dataclass(frozen=True)
+class Stored:
+    id: str
+    is_folder: bool
+    # None if it is past the size limit.
+    content: bytes | None
 
 
-def content(address: str) -> bytes:
-    return _git("cat-file", "-p", address=address)
+class Revision:
+    """One git process serves every file: a process for each would take seconds on a real repository."""
+
+    def __init__(self, name: str, tree: str, questions: IO[bytes], answers: IO[bytes]) -> None:
+        self._name, self._tree, self._questions, self._answers = name, tree, questions, answers
+
+    def at(self, path: str) -> Stored | None:
+        """`path` starts at the top of the repository. Links are followed, unless they lead out of it."""
+        return None if "\n" in path else self.with_id(f"{self._tree}:{path}")
+
+    def with_id(self, name: str) -> Stored | None:
+        self._questions.write(os.fsencode(name) + b"\n")
+        self._questions.flush()
+        header = os.fsdecode(self._answers.readline()).split()
+        if not header:
+            raise SeatrialError(f"could not read git:{self._name}: git stopped; is the repository damaged?")
+        if not header[-1].isdecimal():
+            return None
+        size, content = int(header[-1]), b""
+        for done in range(0, size + 1, limits.FILE_BYTES + 1):
+            content = self._answers.read(min(size + 1 - done, limits.FILE_BYTES + 1))
+        if len(header) != 3:  # git's account of a link that it cannot follow
+            return None
+        return Stored(header[0], header[1] == "tree", content[:-1] if size <= limits.FILE_BYTES else None)
+
+    def below(self, folder: Stored) -> Iterator[tuple[str, str, str]]:
+        """The path, the mode and the id of each file."""
+        listed = run("git", "ls-tree", "-r", "-z", "--full-tree", folder.id, doing=f"read git:{self._name}")
+        for entry in filter(None, listed.split(b"\0")):
+            description, _, path = entry.partition(b"\t")
+            mode, _, blob = description.decode().split()
+            yield os.fsdecode(path), mode, blob
 
 
-def _git(*arguments: str, address: str) -> bytes:
-    return run("git", *arguments, "--end-of-options", address, doing=f"read git:{address}")
+def current_folder() -> str:
+    """From the top of the repository."""
+    return os.fsdecode(run("git", "rev-parse", "--show-prefix", doing="find the repository")).removesuffix("\n")
+
+
+@contextlib.contextmanager
+def open_revision(name: str) -> Iterator[Revision]:
+    doing = f"find the revision {name} (a shallow clone may need `git fetch`)"
+    tree = run("git", "rev-parse", "--verify", "--end-of-options", f"{name}^{{tree}}", doing=doing).decode().strip()
+    command = ["git", "cat-file", "--batch", "--follow-symlinks"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdin and process.stdout
+        try:
+            yield Revision(name, tree, process.stdin, process.stdout)
+        finally:
+            process.kill()

@@ -41,10 +41,10 @@ def fetch_chart(source: Source, scratch: Path) -> Path:
 
 
 def _require_version(source: Source, chart: Path) -> None:
-    """Helm ignores --version for a chart on disk, and would render one that the user did not ask for."""
+    """Helm ignores --version for a folder or an archive, and would render one that the user did not ask for."""
     described = next(parse(helm(source, "show", "chart", "--", str(chart)).decode(), source.name)).data
     if str(described["version"]).removeprefix("v") != source.version.removeprefix("v"):
-        raise SeatrialError(f"{source}: the chart on disk is version {described['version']}")
+        raise SeatrialError(f"{source}: the chart is version {described['version']}")
 
 
 def _pull_from_registry(source: Source, digest: str, scratch: Path) -> Path:
@@ -61,7 +61,10 @@ def _pull_from_registry(source: Source, digest: str, scratch: Path) -> Path:
 def _pull_from_repository(source: Source, digest: str, scratch: Path) -> Path:
     repository, _, name = source.target.rpartition("/")
     if source.target.endswith(".tgz"):
-        return _pull(source, source.target, "", scratch)
+        chart = _pull(source, source.target, "", scratch)
+        if source.version and not digest:
+            _require_version(source, chart)
+        return chart
     version = _version_with_digest(source, repository, name) if digest else source.version
     if "://" in repository:
         return _pull(source, name, version, scratch, f"--repo={repository}")

@@ -4,16 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from seatrial.kube.client import Client
+from seatrial.kube.client import METADATA_LIST, Client
 from seatrial.kube.kubeconfig import connect
 from seatrial.kube.resources import CRDS, Resource
-from seatrial.model.crd import Crd, Delivery
-from seatrial.model.document import Document, Json, Location, Origin, mapping, metadata_of
+from seatrial.model.crd import Crd
+from seatrial.model.document import Document, Json, Location, Origin
 from seatrial.model.errors import SeatrialError
 from seatrial.model.ownership import owner_versions
 from seatrial.sources.spec import Source, SourceOptions
 
-_ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 _PARALLEL_READS = 4
 
 
@@ -27,15 +26,13 @@ async def server_version(client: Client) -> str:
 
 async def read_crds(client: Client, is_wanted: Callable[[str], bool]) -> dict[str, Crd]:
     """`is_wanted` gets a CRD's name. A cluster's CRDs can run to hundreds of megabytes, so names are listed first."""
-    names = [item["metadata"]["name"] async for item in client.items(CRDS.path(), accept=_ONLY_METADATA)]
+    names = [item["metadata"]["name"] async for item in client.items(CRDS.path(), accept=METADATA_LIST)]
     turn = asyncio.Semaphore(_PARALLEL_READS)
 
     async def read(name: str) -> Crd:
         async with turn:
             data = await client.get(CRDS.path(name=name))
-        # Helm marks what a release manages, and what it installs from crds/ it does not manage.
-        is_managed = "meta.helm.sh/release-name" in mapping(metadata_of(data).get("annotations"))
-        return Crd.read(_document(client, data), Delivery.TEMPLATE if is_managed else Delivery.UNKNOWN)
+        return Crd.read(_document(client, data))
 
     async with asyncio.TaskGroup() as group:
         tasks = {name: group.create_task(read(name)) for name in names if is_wanted(name)}

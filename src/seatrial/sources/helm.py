@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from seatrial.model.crd import Delivery
+from seatrial.model.crd import KIND, Delivery
 from seatrial.model.document import Document, ObjectRef, mapping, metadata_of
 from seatrial.model.reading import decode, parse, read_file
 from seatrial.sources.authored import origin_in
@@ -34,7 +34,7 @@ def render_chart(source: Source, options: SourceOptions) -> Iterator[tuple[Docum
         is_hook = "helm.sh/hook" in mapping(metadata_of(document.data).get("annotations"))
         yield document, Delivery.UNKNOWN if is_hook else Delivery.TEMPLATE
     for document in _documents(everything, source, chart, only_crds_folder=True):
-        if ObjectRef.of(document.data) not in managed:
+        if document.data["kind"] == KIND and ObjectRef.of(document.data) not in managed:
             yield document, Delivery.CRDS_FOLDER
 
 

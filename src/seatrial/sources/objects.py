@@ -1,6 +1,7 @@
 """Streams the objects of some CRDs from the user's sources."""
 
 import enum
+import unicodedata
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -37,6 +38,7 @@ async def read_objects(
 ) -> AsyncIterator[Found]:
     """Of two CRDs with one kind, the first counts. Finding nothing is an error: it would pass for "safe"."""
     by_kind = {(crd.group, crd.kind): crd for crd in reversed(crds)}
+    by_likeness = {_likeness(group, kind): crd for (group, kind), crd in by_kind.items()}
     is_conclusive = False
     for source in sources:
         if source.form is Form.CLUSTER:
@@ -50,6 +52,7 @@ async def read_objects(
             crd = by_kind.get((split_api_version(document.data["apiVersion"])[0], document.data["kind"]))
             if crd is None:
                 scan.passed_over["otherKinds"] += 1
+                _note_misspelling(document, by_likeness, scan)
                 continue
             is_conclusive = True
             if _is_unreadable_to_kubectl(document, scan):
@@ -76,6 +79,18 @@ async def _from_cluster(source: Source, crds: Sequence[Crd], options: SourceOpti
                     [Found(document, known[name], Role.OWNER_VIEW)] if is_view else _live(document, known[name])
                 ):
                     yield found
+
+
+def _likeness(group: str, kind: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", group + kind).casefold()))
+
+
+def _note_misspelling(document: Document, by_likeness: dict[str, Crd], scan: Scan) -> None:
+    """`kind: widget`, or an apiVersion with no version, is no other kind to the person who wrote it."""
+    if crd := by_likeness.get(_likeness(document.data["apiVersion"].partition("/")[0], document.data["kind"])):
+        what = "A manifest with a misspelt apiVersion or kind"
+        remedy = f"Write kind: {crd.kind}, and apiVersion: {crd.group}/VERSION."
+        scan.unrendered.append(Unrendered(document.origin.locate(("kind",)), frozenset([crd.kind]), what, remedy))
 
 
 def _is_unreadable_to_kubectl(document: Document, scan: Scan) -> bool:

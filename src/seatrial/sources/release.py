@@ -4,9 +4,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from seatrial.model.crd import API_VERSION, KIND, Crd, Delivery
-from seatrial.model.document import Document, ObjectRef
+from seatrial.model.document import Document, ObjectRef, mapping
 from seatrial.model.errors import InputError, SeatrialError
-from seatrial.model.release import Release, Scan
+from seatrial.model.release import Release, Scan, Unrendered
 from seatrial.model.text import listing
 from seatrial.sources.files import read_manifests
 from seatrial.sources.spec import Form, Source, SourceOptions, parse_source
@@ -20,6 +20,8 @@ async def load_release(source: Source | str, options: SourceOptions | None = Non
 async def load_upgrade(old: Source, new: Source, options: SourceOptions) -> tuple[Release, Release]:
     """A cluster holds many operators. Unless groups are given, only those of the other side are read from it."""
     if old.form is Form.CLUSTER:
+        if new.form is Form.HELM and not options.kube_version:
+            options = replace(options, kube_version=await _cluster_version(old, options))
         after = await load_release(new, options)
         return await load_release(old, replace(options, groups=options.groups or after.groups)), after
     before = await load_release(old, options)
@@ -31,17 +33,22 @@ def release_from_files(source: Source, options: SourceOptions) -> Release:
     scan = Scan()
     crds: dict[str, Crd] = {}
     legacy: dict[str | None, Document] = {}
+    fragments: list[Document] = []
     for document, delivery in read_manifests(source, options, scan):
         name = ObjectRef.of(document.data).name
         if document.data["kind"] != KIND:
             continue
         if name and not _is_selected(name, options):
             scan.passed_over["crdsOfOtherGroups"] += 1
+        elif not {"names", "group"} & mapping(document.data.get("spec")).keys():
+            fragments.append(document)
         elif document.data["apiVersion"] == API_VERSION:
             _add(crds, Crd.read(document, delivery))
         else:
             legacy[name] = document
-    for name in legacy.keys() - crds.keys():
+    for fragment in fragments:
+        _pass_over_patch(fragment, crds, scan)
+    for name in sorted(legacy.keys() - crds.keys(), key=str):
         start, written = legacy[name].origin.start, legacy[name].data["apiVersion"]
         raise InputError(
             str(start.file), start.line, f"no supported server takes a CRD of {written}; use {API_VERSION}"
@@ -53,16 +60,39 @@ def release_from_files(source: Source, options: SourceOptions) -> Release:
     return Release(source.name, crds, is_chart=source.form is Form.HELM, scan=scan)
 
 
+def _pass_over_patch(fragment: Document, crds: dict[str, Crd], scan: Scan) -> None:
+    """Kubebuilder leaves patches beside the CRDs that no kustomization names. Anything else is a broken CRD."""
+    if ObjectRef.of(fragment.data).name not in crds:
+        Crd.read(fragment)
+    remedy = "If it is in use, give its overlay as the source kustomize:DIR."
+    scan.passed_over["patches"] += 1
+    scan.unrendered.append(Unrendered(fragment.origin.start, frozenset([KIND]), "A kustomize patch", remedy))
+
+
+async def _cluster_version(source: Source, options: SourceOptions) -> str:
+    from seatrial.sources import cluster
+
+    async with cluster.client_for(source, options) as client:
+        return await cluster.server_version(client)
+
+
 async def _from_cluster(source: Source, options: SourceOptions) -> Release:
     # The HTTP client takes longer to import than a diff of files takes to run.
     from seatrial.sources import cluster
 
+    scan = Scan()
+
+    def is_wanted(name: str) -> bool:
+        if not (is_selected := _is_selected(name, options)):
+            scan.passed_over["crdsOfOtherGroups"] += 1
+        return is_selected
+
     async with cluster.client_for(source, options) as client:
-        crds = await cluster.read_crds(client, lambda name: _is_selected(name, options))
+        crds = await cluster.read_crds(client, is_wanted)
         name = f"cluster:{client.connection.name}"
         if not crds:
             raise SeatrialError(f"no CRDs{_of_groups(options)} found in {name}. --group selects other API groups.")
-        return Release(name, crds, cluster_version=await cluster.server_version(client))
+        return Release(name, crds, cluster_version=await cluster.server_version(client), scan=scan)
 
 
 def _add(crds: dict[str, Crd], crd: Crd) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from seatrial.model.addresses import without_credentials
+from seatrial.model.addresses import shown
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.errors import SeatrialError
 
@@ -56,7 +56,7 @@ class SourceOptions:
 
 
 def parse_source(text: str, values: ChartValues | None = None) -> Source:
-    name = without_credentials(text)
+    name = shown(text)
     prefix, colon, rest = text.partition(":")
     if text == "-":
         return Source(Form.STDIN, "<stdin>")

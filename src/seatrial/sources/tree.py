@@ -1,18 +1,17 @@
-"""The files below a folder, on disk or at a git revision."""
+"""The files below a folder, and what lies above them."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from seatrial.model.errors import InputError
-from seatrial.model.reading import decode, read_file
-from seatrial.programs import git
-from seatrial.sources.spec import Source
+from seatrial.model.reading import read_file
 
 # Other hidden folders are read: people do keep manifests in `.k8s` and `.deploy`.
-_NEVER_MANIFESTS = frozenset({".git", ".hg", ".svn", ".venv", "node_modules"})
+NEVER_MANIFESTS = frozenset({".git", ".hg", ".svn", ".venv", "node_modules"})
 KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 CHART = "Chart.yaml"
 
@@ -33,6 +32,9 @@ class Tree:
     surroundings: list[File]
     # The user named this one file, so it must be a manifest.
     is_one_file: bool = False
+    # The git revision that holds the files, if they are not on disk.
+    revision: str = ""
+    left_out: Counter[str] = field(default_factory=Counter)
 
 
 def disk_tree(path: str) -> Tree:
@@ -45,19 +47,6 @@ def disk_tree(path: str) -> Tree:
     return Tree([_on_disk(file) for file in _walk(root)], surroundings)
 
 
-def git_tree(source: Source) -> Tree:
-    address = f"{source.version}:{source.target}"
-    if not git.is_folder(address):
-        return Tree([_in_git(source.name, source.target, address)], [], is_one_file=True)
-    prefix = source.name.rstrip("/") + ("/" if source.target else "")
-    blobs = [(name, blob) for name, blob in git.files(address) if _NEVER_MANIFESTS.isdisjoint(name.split("/"))]
-    return Tree([_in_git(prefix + name, name, blob) for name, blob in blobs], [])
-
-
-def _in_git(name: str, place: str, blob: str) -> File:
-    return File(name, PurePosixPath(place), lambda: decode(git.content(blob), name))
-
-
 def _on_disk(path: Path) -> File:
     return File(str(path), PurePosixPath(os.path.normpath(path.absolute())), partial(read_file, path))
 
@@ -67,10 +56,12 @@ def _walk(root: Path) -> Iterator[Path]:
     entered = set()
     for folder, folders, files in os.walk(root, onerror=_refuse, followlinks=True):
         real = Path(folder).resolve()
-        folders[:] = [] if real in entered else sorted(set(folders) - _NEVER_MANIFESTS)
+        folders[:] = [] if real in entered else sorted(set(folders) - NEVER_MANIFESTS)
         if real not in entered:
             entered.add(real)
-            yield from (path for name in sorted(files) if (path := Path(folder, name)).is_file())
+            # A link that leads nowhere may stand for a manifest, so it stays. A pipe or a socket does not.
+            paths = (Path(folder, name) for name in sorted(files))
+            yield from (path for path in paths if path.is_file() or not path.exists())
 
 
 def _refuse(error: OSError) -> None:
@@ -82,4 +73,4 @@ def _marks_above(root: Path) -> Iterator[Path]:
     while place != place.parent and not (place / ".git").exists():
         place = place.parent
         marks = [place / name for name in (CHART, *KUSTOMIZATIONS)]
-        yield from (Path(os.path.relpath(mark)) for mark in marks if os.access(mark, os.R_OK))
+        yield from (Path(os.path.relpath(mark)) for mark in marks if os.access(mark, os.R_OK) and mark.is_file())

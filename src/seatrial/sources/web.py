@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from seatrial.model.addresses import is_loopback, without_credentials
+from seatrial.model.addresses import is_loopback, shown
 from seatrial.model.errors import SeatrialError
 from seatrial.model.reading import read_stream
 
@@ -13,7 +13,7 @@ def download(url: str) -> str:
     import http.client
     import urllib.request
 
-    name = without_credentials(url)
+    name = shown(url)
     try:
         _require_tls(url, name)
         if urlsplit(url).username:

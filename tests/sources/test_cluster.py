@@ -1,0 +1,107 @@
+import asyncio
+import subprocess
+
+import pytest
+
+from seatrial.kube.client import PAGE_SIZE, Client
+from seatrial.kube.resources import Resource
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.errors import SeatrialError
+from seatrial.sources.objects import Role
+from seatrial.sources.spec import SourceOptions
+from tests.sources.support import lay_out, objects_in, path_with
+from tests.support.command import seatrial
+from tests.support.crds import INTEGER, STRING, crd, manifest, obj, simple_crd, version
+from tests.support.tools import tool
+
+SPEC = obj(size=INTEGER, colour=STRING)
+
+
+def reading(cluster, **more):
+    return SourceOptions(ClusterOptions(str(cluster.kubeconfig), **more))
+
+
+def test_a_long_list_is_read_in_pages_and_with_nothing_but_get(cluster, monkeypatch):
+    definition = simple_crd(SPEC, group="paged.sources.test")
+    cluster.install(definition)
+    path = Resource("paged.sources.test", "v1", "widgets").path
+
+    async def create(names):
+        for name in names:
+            data = manifest({}, name=name, api_version="paged.sources.test/v1", namespace=name[:2])
+            (await cluster.client.request("POST", path(name[:2]), data)).require("create")
+
+    async def create_all():
+        await asyncio.gather(*(create(names[start::50]) for start in range(50)))
+
+    names = [f"w{number}" for number in range(PAGE_SIZE + 1)]
+    cluster.run(create_all())
+    sent, send = [], Client.request
+
+    def record(client, method, target, *more, **keywords):
+        sent.append((method, target))
+        return send(client, method, target, *more, **keywords)
+
+    monkeypatch.setattr(Client, "request", record)
+    found, _ = objects_in("cluster:", crd=definition, options=reading(cluster))
+    assert sorted(one.document.data["metadata"]["name"] for one in found) == sorted(names)
+    assert {method for method, _ in sent} == {"GET"}
+    assert sent.count(("GET", path())) == 2
+    assert len(objects_in("cluster:sandbox", crd=definition, options=reading(cluster, namespace="w9"))[0]) == 11
+
+
+def test_a_live_object_is_also_read_at_the_version_that_its_owner_applies(cluster):
+    definition = crd(version("v1", SPEC), version("v1beta1", SPEC, storage=False), group="owned.sources.test")
+    cluster.install(definition)
+    cluster.apply(manifest({"size": 1}, api_version="owned.sources.test/v1beta1"))
+    found, _ = objects_in("cluster:", crd=definition, options=reading(cluster))
+    assert [(one.role, one.document.data["apiVersion"], str(one.document.origin.start)) for one in found] == [
+        (Role.LIVE, "owned.sources.test/v1", "cluster:sandbox"),
+        (Role.OWNER_VIEW, "owned.sources.test/v1beta1", "cluster:sandbox"),
+    ]
+
+
+def test_a_cluster_that_lacks_the_crds_or_refuses_the_user_is_an_error(cluster):
+    with pytest.raises(SeatrialError, match="cluster sandbox has none of these CRDs"):
+        objects_in("cluster:", crd=simple_crd(SPEC, group="absent.sources.test"), options=reading(cluster))
+    with pytest.raises(SeatrialError, match='User "nobody" cannot list'):
+        objects_in("cluster:", options=reading(cluster, impersonate_user="nobody"))
+
+
+def diff(cluster, *arguments):
+    env = {"KUBECONFIG": cluster.kubeconfig, "PATH": path_with("helm")}
+    return seatrial("diff", "cluster:", *arguments, "-o", "json", env=env).json()
+
+
+def found_rules(report):
+    return {(finding["rule"], finding["crd"]) for finding in report["findings"]}
+
+
+def test_only_the_groups_of_the_new_release_are_compared_unless_others_are_selected(cluster):
+    for group in ("a.groups.test", "b.groups.test"):
+        cluster.install(simple_crd(SPEC, group=group))
+    lay_out({"new.yaml": simple_crd(SPEC, group="a.groups.test")})
+    report = diff(cluster, "new.yaml")
+    assert (report["findings"], report["coverage"]["judged"]) == ([], {"crds": 1})
+    assert report["coverage"]["passedOver"]["crdsOfOtherGroups"] >= 1
+    assert found_rules(diff(cluster, "new.yaml", "--group=*.groups.test")) == {("crd-removed", "widgets.b.groups.test")}
+
+
+def test_what_diff_foretells_of_an_installed_chart_is_what_helm_upgrade_does(cluster):
+    definition = simple_crd(SPEC, group="helm.sources.test")
+    described = "apiVersion: v2\nname: widgets\nversion: 1.0.0\n"
+    lay_out({"old/Chart.yaml": described, "old/templates/a.yaml": definition})
+    # The chart renders only for this very server, which shows that it was told the cluster's version.
+    running = cluster.request("GET", "/version").body["gitVersion"]
+    lay_out({"new/Chart.yaml": f"{described}kubeVersion: {running}\n", "new/crds/a.yaml": definition})
+    helm = [tool("helm"), f"--kubeconfig={cluster.kubeconfig}"]
+    subprocess.run([*helm, "install", "sources", "old"], check=True, capture_output=True)
+    assert found_rules(diff(cluster, "helm:new")) == {("helm-deletes-crd", "widgets.helm.sources.test")}
+    address = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.helm.sources.test"
+    lay_out({"dump.json": cluster.request("GET", address).body})
+    flags = [f"--kube-version={running}", "-o", "json"]
+    dumped = seatrial("diff", "dump.json", "helm:new", *flags, env={"PATH": path_with("helm")}).json()
+    assert found_rules(dumped) == {("helm-deletes-crd", "widgets.helm.sources.test")}
+    subprocess.run([*helm, "upgrade", "sources", "./new"], check=True, capture_output=True)
+    after = cluster.request("GET", address)
+    assert after.status == 404 or "deletionTimestamp" in after.body["metadata"]
