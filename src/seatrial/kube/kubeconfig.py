@@ -4,23 +4,44 @@ The official loader takes the current context from the last file where kubectl t
 impersonation. So the files are merged here, and the loader only turns one user into credentials.
 """
 
+import contextlib
 import ipaddress
 import os
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from seatrial.kube.connection import Connection
 from seatrial.kube.credentials import authenticate
 from seatrial.model.cluster_options import ClusterOptions
-from seatrial.model.document import Json, mapping
+from seatrial.model.document import Document, Json, mapping
 from seatrial.model.errors import InputError, SeatrialError
+from seatrial.model.paths import find, format_path, parse_path
 from seatrial.model.reading import parse, read_file
 from seatrial.model.text import listing
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_USER, _CLUSTER = "users[*].user", "clusters[*].cluster"
+_USER_TEXT = ("token", "tokenFile", "username", "password", "as", "exec.command", "client-key", "client-certificate")
+_CLUSTER_TEXT = ("server", "proxy-url", "tls-server-name", "certificate-authority", "certificate-authority-data")
+_SHAPE: dict[type, tuple[str, list[str]]] = {
+    dict: ("a mapping", ["", _USER, _CLUSTER, f"{_USER}.exec", f"{_USER}.auth-provider"]),
+    list: (
+        "a list",
+        ["contexts", "clusters", "users"]
+        + [f"{_USER}.{key}" for key in ("as-groups", "as-user-extra[*]", "exec.args", "exec.env")],
+    ),
+    str: (
+        "text",
+        [f"{_USER}.{key}" for key in (*_USER_TEXT, "client-key-data", "client-certificate-data")]
+        + [f"{_CLUSTER}.{key}" for key in _CLUSTER_TEXT]
+        + ["contexts[*].context.cluster", "contexts[*].context.user", "contexts[*].context.namespace"],
+    ),
+    # The text "false" would count as true.
+    bool: ("true or false", [f"{_CLUSTER}.insecure-skip-tls-verify"]),
+}
 
 
 def connect(options: ClusterOptions) -> Connection:
@@ -38,14 +59,24 @@ def connect(options: ClusterOptions) -> Connection:
     if "://" not in server:
         server = f"https://{server}"
     cluster |= {"server": server}
+    # Like kubectl, it sends no credentials without TLS.
+    identity = user if _parsed(server, f"the server of context {name}").scheme == "https" else {}
     return Connection(
         name=name,
         server=server,
-        authenticate=partial(authenticate, name, cluster, user, _impersonation(user, options)),
+        authenticate=partial(authenticate, name, cluster, identity, _impersonation(user, options)),
         namespace=options.namespace or context.get("namespace") or "default",
         proxy=_proxy(cluster),
         tls_server_name=cluster.get("tls-server-name"),
     )
+
+
+def _parsed(address: str, what: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(address)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url
+    raise SeatrialError(f"{what} is not a valid http or https address")
 
 
 def _files(options: ClusterOptions) -> list[Path]:
@@ -63,9 +94,8 @@ class _Merged:
         self._entries: dict[str, dict[str, Json]] = {"context": {}, "cluster": {}, "user": {}}
         for file in files:
             for document in parse(read_file(file), str(file)):
-                if not isinstance(document.data, dict):
-                    raise InputError(str(file), document.origin.start.line, "not a kubeconfig file")
-                self._add(document.data, file.absolute().parent)
+                _require_shape(document)
+                self._add(mapping(document.data), file.absolute().parent)
 
     def _add(self, config: Json, folder: Path) -> None:
         self.current_context = self.current_context or str(config.get("current-context") or "")
@@ -80,12 +110,22 @@ class _Merged:
         return self._entries[kind][name]
 
 
+def _require_shape(document: Document) -> None:
+    for expected, (noun, patterns) in _SHAPE.items():
+        for pattern in patterns:
+            for path, value in find(document.data, parse_path(pattern)):
+                if value is not None and not isinstance(value, expected):
+                    where = document.origin.locate(path)
+                    cause = f"{format_path(path) or 'a kubeconfig file'} must be {noun}"
+                    raise InputError(str(where.file), where.line, cause)
+
+
 def _anchored(entry: Json, folder: Path) -> Json:
     """Relative paths start at the file that holds them."""
     entry = {key: value for key, value in entry.items() if value not in (None, "")}
     entry |= {key: str(folder / entry[key]) for key in _FILE_KEYS if key in entry}
     plugin = mapping(entry.get("exec"))
-    if "/" in plugin.get("command", ""):
+    if "/" in (plugin.get("command") or ""):
         entry["exec"] = plugin | {"command": str(folder / plugin["command"])}
     return entry
 
@@ -112,7 +152,7 @@ def _impersonation(user: Json, options: ClusterOptions) -> tuple[tuple[str, str]
     ]
     headers += [("Impersonate-Group", group) for group in options.impersonate_groups or user.get("as-groups") or []]
     for key, values in mapping(user.get("as-user-extra")).items():
-        headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+        headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values or []]
     return tuple((name, str(value)) for name, value in headers if value)
 
 
@@ -122,7 +162,7 @@ def _proxy(cluster: Json) -> str | None:
         return None
     if proxy.startswith("socks"):
         raise SeatrialError("SOCKS proxies are not supported: run `kubectl proxy`, and use its address as the server")
-    return proxy if "://" in proxy else f"http://{proxy}"
+    return _parsed(proxy if "://" in proxy else f"http://{proxy}", "the proxy").geturl()
 
 
 def _proxy_from_environment(server: str) -> str | None:
