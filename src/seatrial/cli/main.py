@@ -3,15 +3,16 @@
 import importlib
 import os
 import pkgutil
-import signal
 import sys
 from typing import NoReturn
 
 import click
 
 from seatrial.cli import commands
+from seatrial.cli.running import unwind_on_ending_signals
 from seatrial.model.errors import SeatrialError
 from seatrial.output.escaping import terminal
+from seatrial.programs.scratch import remove_abandoned_folders
 
 COULD_NOT_RUN = 2
 
@@ -29,6 +30,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> object:
+        remove_abandoned_folders()
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -47,9 +49,7 @@ def seatrial() -> None:
 
 
 def main() -> NoReturn:
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) is not signal.SIG_IGN:
-            signal.signal(ending, _interrupt)
+    unwind_on_ending_signals()
     try:
         sys.exit(seatrial.main(prog_name="seatrial", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -59,11 +59,6 @@ def main() -> NoReturn:
     except Exception as error:
         _report(error)
     sys.exit(COULD_NOT_RUN)
-
-
-def _interrupt(*_: object) -> NoReturn:
-    """Unwinds as Ctrl-C does, so that every clean-up runs."""
-    raise KeyboardInterrupt
 
 
 def _report(error: BaseException) -> None:

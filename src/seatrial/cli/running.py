@@ -1,12 +1,36 @@
 """Runs a command's coroutine so that an ending signal cancels it, and every clean-up still runs."""
 
 import signal
+import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# People press Ctrl-C twice, and CI systems send two signals. The second must not cut short the clean-up.
+_GRACE_SECONDS = 3
+_grace_ends = 0.0
+
+
+def unwind_on_ending_signals() -> None:
+    """Outside `run_async`, each of them raises KeyboardInterrupt."""
+
+    def interrupt(number: int, _: object) -> None:
+        if _is_heeded(number):
+            raise KeyboardInterrupt
+
+    for ending in _ENDING:
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, interrupt)
+
+
+def _is_heeded(number: int) -> bool:
+    global _grace_ends
+    if number in _ENDING and time.monotonic() < _grace_ends:
+        return False
+    _grace_ends = time.monotonic() + _GRACE_SECONDS
+    return True
 
 
 def run_async(work: Coroutine[Any, Any, Result]) -> Result:
@@ -16,7 +40,9 @@ def run_async(work: Coroutine[Any, Any, Result]) -> Result:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task
 
-        def cancel(*_: object) -> None:
+        def cancel(number: int, _: object) -> None:
+            if not _is_heeded(number):
+                return
             if task.cancelling():
                 raise KeyboardInterrupt
             task.cancel()

@@ -4,23 +4,30 @@ import asyncio
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import os
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from seatrial.model.addresses import without_credentials
 from seatrial.model.errors import SeatrialError
 from seatrial.model.progress import Progress
 
 if TYPE_CHECKING:
     from rattler import RepoDataRecord
 
-CHANNEL = "conda-forge"
-
 
 class DownloadError(SeatrialError):
     """The channel cannot be reached, or lacks the package."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_credentials(message))
+
+
+def _channel() -> str:
+    return os.environ.get("SEATRIAL_CHANNEL") or "conda-forge"
 
 
 def cache_folder() -> Path:
@@ -39,12 +46,12 @@ async def published_versions(package: str) -> dict[str, "RepoDataRecord"]:
 
     try:
         gateway = rattler.Gateway(cache_dir=cache_folder() / "index")
-        found = await gateway.query([CHANNEL], [rattler.Subdir.current()], [package], recursive=False)
+        found = await gateway.query([_channel()], [rattler.Subdir.current()], [package], recursive=False)
     except Exception as error:  # rattler's errors share no base class
-        raise DownloadError(f"could not look up {package} on {CHANNEL}: {error}") from None
+        raise DownloadError(f"could not look up {package} on {_channel()}: {error}") from None
     records = sorted((record for group in found for record in group), key=lambda r: (r.version, r.build_number))
     if not records:
-        raise DownloadError(f"{CHANNEL} has no {package} for {rattler.Subdir.current()}")
+        raise DownloadError(f"{_channel()} has no {package} for {rattler.Subdir.current()}")
     return {str(record.version): record for record in records}
 
 
@@ -53,7 +60,7 @@ async def install(record: "RepoDataRecord", programs: Sequence[str], progress: P
     package = record.name.normalized
     target = cache_folder() / package / str(record.version)
     try:
-        async with _locked(target.parent):
+        async with _locked(target.parent, progress):
             if not all((target / program).exists() for program in programs):
                 await _download(record, programs, target, progress)
     except OSError as error:
@@ -78,7 +85,7 @@ async def _download(record: "RepoDataRecord", programs: Sequence[str], target: P
             except Exception as error:
                 raise DownloadError(f"could not download {record.file_name}: {error}") from None
         if sink.digest.digest() != record.sha256:
-            raise DownloadError(f"{record.file_name} does not match the checksum that {CHANNEL} lists for it")
+            raise DownloadError(f"{record.file_name} does not match the checksum that {_channel()} lists for it")
         progress.stage(f"Unpacking {record.name.normalized} {record.version}")
         package_streaming.extract(archive, work / "all")
         destination = target if target.exists() else work / "kept"
@@ -101,13 +108,15 @@ class _Sink:
 
 
 @contextlib.asynccontextmanager
-async def _locked(folder: Path) -> AsyncIterator[None]:
+async def _locked(folder: Path, progress: Progress) -> AsyncIterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
-        while True:
+        for attempt in itertools.count():
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
+                if not attempt:
+                    progress.note(f"Waiting for another run that is downloading {folder.name}.")
                 await asyncio.sleep(0.1)
         yield

@@ -15,6 +15,7 @@ DEFAULT_MINOR = 34
 OLDEST_MINOR = 25
 
 _SERVER, _ETCD = "kubernetes-server", "etcd"
+_IS_RELEASE = re.compile(r"1\.[0-9]{1,3}\.[0-9]+").fullmatch
 _FOLDER_VARIABLES = ("SEATRIAL_BIN_DIR", "KUBEBUILDER_ASSETS")
 
 
@@ -50,7 +51,7 @@ async def find_binaries(minor: int | None = None, progress: Progress | None = No
 
 def nearest(versions: Iterable[str], minor: int) -> str | None:
     """The newest patch of the closest minor version; of two as close, the older, which accepts less."""
-    usable = [version for version in versions if parse_minor(version) >= OLDEST_MINOR]
+    usable = [version for version in versions if _IS_RELEASE(version) and parse_minor(version) >= OLDEST_MINOR]
     newest_first = sorted(usable, key=_numbers, reverse=True)
     return min(newest_first, key=lambda name: (abs(parse_minor(name) - minor), parse_minor(name)), default=None)
 
@@ -75,7 +76,7 @@ async def _server_folder(minor: int, progress: Progress) -> Path:
         raise
     version = nearest(published, minor)
     if version is None:
-        raise conda.DownloadError(f"{conda.CHANNEL} has no {_SERVER} 1.{OLDEST_MINOR} or later for this platform")
+        raise conda.DownloadError(f"no {_SERVER} 1.{OLDEST_MINOR} or later is published for this platform")
     return await conda.install(published[version], ["kube-apiserver"], progress)
 
 
