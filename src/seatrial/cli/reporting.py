@@ -54,7 +54,8 @@ class Reporting:
             width=min(max(shutil.get_terminal_size((120, 0)).columns, 60), 120),
             fail_on=None if self.fail_on == "never" else Severity(self.fail_on),
         )
-        click.echo(importlib.import_module(f"seatrial.output.{self.output}").render(report, view), nl=False)
+        text = importlib.import_module(f"seatrial.output.{self.output}").render(report, view)
+        click.echo(text.encode(sys.stdout.encoding, "backslashreplace"), nl=False)
         return int(view.fail_on is not None and report.reaches(view.fail_on))
 
 

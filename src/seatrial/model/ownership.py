@@ -21,10 +21,7 @@ def version_of(typed: Json) -> str:
 
 def last_applied(data: Json) -> Json | None:
     """The manifest of the last client-side apply."""
-    try:
-        manifest = orjson.loads(mapping(metadata_of(data).get("annotations")).get(LAST_APPLIED, "null"))
-    except orjson.JSONDecodeError:
-        return None
+    manifest = _parsed(mapping(metadata_of(data).get("annotations")).get(LAST_APPLIED, "null"))
     return manifest if is_manifest(manifest) and manifest["kind"] == data["kind"] else None
 
 
@@ -68,8 +65,8 @@ def _owned(fields: Json, value: Any) -> Any:
 
 def _owned_items(fields: Json, items: list[Any]) -> list[Any]:
     """`v:` names an item of a set by its value, and `k:` an item of a list map by its keys."""
-    members = {(name[:2], _canonical(orjson.loads(name[2:]))): name for name in fields if name[:2] in ("k:", "v:")}
-    key_names = next((orjson.loads(key) for prefix, key in members if prefix == "k:"), None)
+    members = {(name[:2], _canonical(_parsed(name[2:]))): name for name in fields if name[:2] in ("k:", "v:")}
+    key_names = next((mapping(orjson.loads(key)) for prefix, key in members if prefix == "k:"), None)
     owned = []
     for item in items:
         keys = {name: item[name] for name in key_names if name in item} if key_names and isinstance(item, dict) else {}
@@ -78,6 +75,14 @@ def _owned_items(fields: Json, items: list[Any]) -> list[Any]:
         elif name := members.get(("k:", _canonical(keys))):
             owned.append(keys | _owned(mapping(fields[name]), item))
     return owned
+
+
+def _parsed(text: Any) -> Any:
+    """None if it is not JSON, as in a dump that someone edited."""
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None
 
 
 def _canonical(value: Any) -> bytes:

@@ -1,14 +1,16 @@
 """`seatrial.yaml`: other severities, and exceptions that someone owns and that expire."""
 
+from collections import Counter
 from dataclasses import replace
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, StringConstraints, model_validator
+from pydantic import AfterValidator, BeforeValidator, StringConstraints, field_validator, model_validator
 
+from seatrial.model.document import Json
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding, Report, Severity
-from seatrial.model.paths import overlaps, parse_path
+from seatrial.model.paths import ANY, parse_path
 from seatrial.model.rules import rule_named
 from seatrial.model.text import count
 from seatrial.model.user_files import Strict
@@ -52,6 +54,14 @@ class Exemption(Strict):
     name: Words | None = None
     path: Annotated[Words, AfterValidator(_field_path)] | None = None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_filled_in(cls, value: Any) -> Any:
+        """A selector that a template left blank would otherwise select everything."""
+        if value is None:
+            raise ValueError("is empty; give it a value, or remove the key")
+        return value
+
     @model_validator(mode="after")
     def _selects_something(self) -> Self:
         if not (self.id or self.rule):
@@ -71,7 +81,7 @@ class Exemption(Strict):
         return (
             all(wanted in (None, actual) for wanted, actual in pairs)
             and len(path) <= len(finding.path)
-            and overlaps(path, finding.path)
+            and all(step in (ANY, actual) for step, actual in zip(path, finding.path, strict=False))
             and (self.id is None or self.id == finding.id)
         )
 
@@ -90,7 +100,11 @@ class Settings(Strict):
         """An exception holds through the day on which it expires. Every one is listed, used or not."""
         severities = self.severities or {}
         findings = [replace(one, severity=severities.get(one.rule, one.severity)) for one in report.findings]
-        listed, remarks, excepted = [], [], []
+        changed = Counter(new.rule for old, new in zip(report.findings, findings, strict=True) if old != new)
+        # A file that is picked up by its name alone must not turn a verdict without a trace.
+        remarks = [f"Settings make {rule} {severities[rule]}: {count(n, 'finding')}." for rule, n in changed.items()]
+        extra: Json = {"severities": {rule: severities[rule].value for rule in changed}} if changed else {}
+        listed, excepted = [], []
         for exception in self.exceptions or []:
             expired = exception.expires < today
             covered = [] if expired else [finding for finding in findings if exception.covers(finding)]
@@ -104,8 +118,8 @@ class Settings(Strict):
             listed.append(entry | {"status": status, "findings": [finding.to_json() for finding in covered]})
         return replace(
             report,
-            findings=findings,
-            extra=report.extra | ({"exceptions": listed} if listed else {}),
+            findings=sorted(findings, key=lambda finding: finding.severity.rank),
+            extra=report.extra | extra | ({"exceptions": listed} if listed else {}),
             remarks=report.remarks + remarks,
             excepted=excepted,
         )

@@ -7,11 +7,17 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u
 _MARKDOWN_ACTIVE = re.compile(r"[\\`*_\[\]<>&|~$#!]")
 # GitHub turns these into mentions, links and emoji even after a backslash; a zero-width space stops that.
 _MARKDOWN_AUTOMATIC = re.compile(r"@(?=\w)|:(?=//|\w+:)|(?<=www)\.")
+_RUNNER_COMMAND = re.compile(r"^[^\S\n]*::|##(?:vso)?\[", re.MULTILINE)
 
 
 def terminal(text: str) -> str:
     """One line, with nothing that a terminal would act on."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def in_log(page: str) -> str:
+    """CI runners obey `::name::` at the start of a line, and `##[name]` or `##vso[name]` anywhere in it."""
+    return _RUNNER_COMMAND.sub(lambda match: match[0][:-1] + f"\\u{ord(match[0][-1]):04x}", page)
 
 
 def markdown(text: str) -> str:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from seatrial.model.findings import Report
+from seatrial.output.escaping import in_log
 from seatrial.output.view import View
 
 
@@ -13,4 +14,4 @@ def render(report: Report, view: View) -> str:
 
 def dump(data: Any) -> str:
     """ASCII only, so that it is also safe to print on a terminal."""
-    return json.dumps(data, indent=2) + "\n"
+    return in_log(json.dumps(data, indent=2)) + "\n"

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from seatrial.model.findings import Finding, Report
 from seatrial.output.entries import closing_lines, in_full, tally
-from seatrial.output.escaping import terminal
+from seatrial.output.escaping import in_log, terminal
 from seatrial.output.view import View
 
 
@@ -25,7 +25,7 @@ def render(report: Report, view: View) -> str:
     for attribute, pattern in (("tests", "testcase"), ("failures", "*/failure"), ("skipped", "*/skipped")):
         suite.set(attribute, str(len(suite.findall(pattern))))
     indent(root)
-    return tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]
+    return in_log(tostring(root, encoding="us-ascii", xml_declaration=True).decode()) + "\n"
 
 
 def _case(suite: Element, finding: Finding) -> Element:
