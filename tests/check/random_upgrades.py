@@ -10,7 +10,9 @@ TEXTS = ("x", "y", "long text", "")
 
 
 def schema(chance, depth=0):
-    kind = chance.choice(["string", "integer", "object", "array", "map"][: 5 if depth < 3 else 2]) if depth else "object"
+    kind = (
+        chance.choice(["string", "integer", "object", "array", "map"][: 5 if depth < 3 else 2]) if depth else "object"
+    )
     if kind == "object":
         node = obj(**{name: schema(chance, depth + 1) for name in chance.sample(NAMES, chance.randint(1, 3))})
     elif kind == "array":
@@ -43,9 +45,14 @@ def change(chance, node):
     elif named:
         name, kept = chance.choice(named), node["properties"]
         edits += [{"required": [name]}, PRESERVE, {"default": {}}, {"x-kubernetes-map-type": "atomic"}]
-        edits += [{"x-kubernetes-validations": [{"rule": rule}]} for rule in (f"has(self.{name})", f"self.{name} == self.{name}")]
+        edits += [
+            {"x-kubernetes-validations": [{"rule": rule}]}
+            for rule in (f"has(self.{name})", f"self.{name} == self.{name}")
+        ]
         edits += [{"not": {"required": [name]}}] + [{"properties": {k: v for k, v in kept.items() if k != name}}] * 3
-        edits += [{"properties": kept | {chance.choice(NAMES): other}} for other in (dict(STRING), INTEGER | {"default": 1})]
+        edits += [
+            {"properties": kept | {chance.choice(NAMES): other}} for other in (dict(STRING), INTEGER | {"default": 1})
+        ]
     if (removable := sorted(node.keys() & {"default", *PRESERVE, "enum"})) and chance.random() < 0.5:
         del node[chance.choice(removable)]
     else:
@@ -75,7 +82,10 @@ def value(chance, node):
     if "items" in node:
         return [value(chance, node["items"]) for _ in range(chance.randint(0, 2))]
     if "additionalProperties" in node:
-        return {key: value(chance, node["additionalProperties"]) for key in chance.sample(["k", "k.8"], chance.randint(0, 2))}
+        return {
+            key: value(chance, node["additionalProperties"])
+            for key in chance.sample(["k", "k.8"], chance.randint(0, 2))
+        }
     return chance.choice(node.get("enum") or (TEXTS if node["type"] == "string" else (0, 1, 2)))
 
 
@@ -84,7 +94,9 @@ def upgrade(chance, group, objects):
 
     def release(names, storage, edit, **more):
         versions = [
-            version(name, edit(spec), storage=name == storage, status=status and edit(status), served=chance.random() < 0.93)
+            version(
+                name, edit(spec), storage=name == storage, status=status and edit(status), served=chance.random() < 0.93
+            )
             for name in names
         ]
         return crd(*versions, group=group, **more)
@@ -92,7 +104,12 @@ def upgrade(chance, group, objects):
     old_names = chance.choice([["v1"], ["v1"], ["v1", "v2"]])
     new_names = chance.choice([old_names] * 3 + [["v1", "v2"], ["v2"]])
     hooks = [{"conversion": webhook()} if chance.random() < 0.1 else {} for _ in range(2)]
-    old = release(old_names, chance.choice(old_names), lambda node: changed(chance, node) if len(old_names) > 1 else node, **hooks[0])
+    old = release(
+        old_names,
+        chance.choice(old_names),
+        lambda node: changed(chance, node) if len(old_names) > 1 else node,
+        **hooks[0],
+    )
     new = release(new_names, chance.choice(new_names), lambda node: changed(chance, node), **hooks[1])
     manifests = [
         manifest(

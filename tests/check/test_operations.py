@@ -48,12 +48,16 @@ def case(name):
 
 def upgrade(cluster, new, stored):
     """A short-lived column shows when the server has begun to act on the new schema."""
-    new["spec"]["versions"][0]["additionalPrinterColumns"] = [{"name": "Upgraded", "type": "string", "jsonPath": ".kind"}]
+    new["spec"]["versions"][0]["additionalPrinterColumns"] = [
+        {"name": "Upgraded", "type": "string", "jsonPath": ".kind"}
+    ]
     patch = [{"op": "replace", "path": "/spec", "value": new["spec"]}]
     cluster.request("PATCH", CRDS.path(name=new["metadata"]["name"]), patch, content_type=JSON_PATCH).require("update")
 
     async def is_upgraded():
-        table = await cluster.client.request("GET", path_of(stored), accept="application/json;as=Table;g=meta.k8s.io;v=v1")
+        table = await cluster.client.request(
+            "GET", path_of(stored), accept="application/json;as=Table;g=meta.k8s.io;v=v1"
+        )
         return b"Upgraded" in table.content
 
     cluster.run(wait_until(is_upgraded, "the new schema"))

@@ -53,7 +53,7 @@ class Docket:
         assert crd
         is_live = place.role in (Role.LIVE, Role.OWNER_VIEW)
         manifest = as_manifest(data, crd)
-        stored = orjson.dumps(as_stored(data, self._differences)) if is_live else b""
+        stored = orjson.dumps(as_stored(data, crd, self._differences)) if is_live else b""
         subject = Subject(Specimen(version, orjson.dumps(manifest), stored, place.ref.namespace), [place], [])
         if is_converted:
             subject.is_converted = True

@@ -1,5 +1,6 @@
 """The entry point. Exit status: 0 fine; 1 a finding or a refusal; 2 could not run, a crash included."""
 
+import gc
 import importlib
 import os
 import pkgutil
@@ -50,6 +51,8 @@ def seatrial() -> None:
 
 def main() -> NoReturn:
     unwind_on_ending_signals()
+    # Parsed documents are many small objects with no cycles, which the collector would go through again and again.
+    gc.set_threshold(100_000)
     try:
         sys.exit(seatrial.main(prog_name="seatrial", standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -1,10 +1,10 @@
 """A document: parsed data, and where it was written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from seatrial.model.paths import FieldPath
-from seatrial.model.positions import line_offset
+from seatrial.model.positions import NotedLines, line_offset
 
 Json = dict[str, Any]
 
@@ -35,12 +35,15 @@ class Origin:
     within: FieldPath = ()
     # The chart or overlay that rendered the document, since two of them can share one file.
     rendered_by: str = ""
+    noted: NotedLines | None = field(default=None, compare=False, repr=False)
 
     def locate(self, path: FieldPath = ()) -> Location:
         """The line of `path`, or of its nearest ancestor that is written down."""
         if not self.text or not (path or self.within):
             return self.start
-        return Location(self.start.file, (self.start.line or 1) + line_offset(self.text, self.within + path))
+        path = self.within + path
+        offset = self.noted.line_offset(path) if self.noted else line_offset(self.text, path)
+        return Location(self.start.file, (self.start.line or 1) + offset)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from yaml.cyaml import CParser  # type: ignore[attr-defined]
 
-from seatrial.model.paths import ANY, FieldPath, Step
+from seatrial.model.paths import ANY, FieldPath, Step, has
 from seatrial.model.scalars import key_text, plain_scalar
 
 # JSON allows these where YAML does not, or does not count them as line breaks.
@@ -19,6 +19,25 @@ _JSON_ONLY = re.compile(r"\\u[dD][89a-fA-F]|[\x7f-\x9f\u2028\u2029\ufffe\uffff]"
 class _Node:
     line: int
     children: dict[Step, "_Node"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class NotedLines:
+    """The lines that the reader noted as it went: those of the members of each mapping and list, by its id."""
+
+    data: Any
+    lines: dict[int, dict[Step, int]]
+    first_line: int
+
+    def line_offset(self, path: FieldPath) -> int:
+        value, line = self.data, self.first_line
+        for step in path:
+            members = self.lines.get(id(value), {})
+            step = next(iter(members), step) if step is ANY else step
+            if step not in members or not has(value, (step,)):
+                break
+            value, line = value[step], members[step]
+        return line - self.first_line
 
 
 def line_offset(text: str, path: FieldPath) -> int:

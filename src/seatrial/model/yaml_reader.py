@@ -19,8 +19,13 @@ from seatrial.model import limits
 from seatrial.model.document import Document, Json, Location, Origin, is_manifest
 from seatrial.model.errors import InputError, LimitError
 from seatrial.model.nesting import TOO_DEEP, TOO_LONG, is_deeper
+from seatrial.model.paths import Step
+from seatrial.model.positions import NotedLines
 from seatrial.model.scalars import key_text, plain_scalar
 
+# A shorter document is parsed again when a line is asked for, which takes less memory than keeping them all.
+_LONG = 32 * 1024
+_MOST_KNOWN = 10_000
 _TYPED_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null"))
 _SEPARATOR = re.compile(r"[\r\n]---\s")
 _MAY_BE_LIST = re.compile(r"""[\r\n{,][ \t]{0,4}["']?items["']?:""").search
@@ -88,6 +93,8 @@ class _Builder:
         # libyaml counts these as line breaks, and editors do not.
         self._extra_breaks = [character for character in _EXTRA_BREAKS if character in text]
         self._counted_to = self._miscounted_lines = 0
+        self._known_texts: dict[str, str] = {}  # what was text without quotes before, and so is again
+        self._lines: dict[int, dict[Step, int]] = {}
         self._last_index = 0  # where the current document passes the size limit
         self._end: Any = None  # the mark at the end of the last finished collection
 
@@ -128,6 +135,7 @@ class _Builder:
 
     def _start(self, first: Any) -> None:
         self._last_index = first.start_mark.index + limits.DOCUMENT_CHARACTERS
+        self._lines = {}
 
     def _document(self, data: Any, first: Any) -> Document:
         start = first.start_mark
@@ -139,7 +147,8 @@ class _Builder:
             between = sum(self._text.count(character, low, high) for character in self._extra_breaks)
             self._miscounted_lines += between if high == start.index else -between
             self._counted_to = start.index
-        return Document(data, Origin(Location(self._file, start.line + 1 - self._miscounted_lines), text))
+        lines = NotedLines(data, self._lines, start.line) if len(text) > _LONG and not self._extra_breaks else None
+        return Document(data, Origin(Location(self._file, start.line + 1 - self._miscounted_lines), text, noted=lines))
 
     def _value(self, event: Any, depth: int) -> Any:
         kind = type(event)
@@ -157,16 +166,36 @@ class _Builder:
 
     def _mapping(self, depth: int) -> Json:
         data: Json = {}
-        while type(key := self._next()) is not MappingEndEvent:
-            self._entry(data, key, depth)
+        lines = self._lines[id(data)] = {}
+        next_event, known = self._next, self._known_texts
+        # Most of a run's time is spent here, so what is plain text is taken without a call.
+        while type(key := next_event()) is not MappingEndEvent:
+            mark = key.start_mark
+            if (
+                type(key) is ScalarEvent
+                and key.value in known
+                and not (key.tag or key.anchor or mark.index > self._last_index)
+            ):
+                name, event = known[key.value], next_event()
+                is_text = (
+                    type(event) is ScalarEvent
+                    and (event.style or event.value in known)
+                    and not (event.tag or event.anchor)
+                )
+                data[name] = event.value if is_text else self._value(event, depth + 1)
+                lines[name] = mark.line
+            else:
+                self._entry(data, key, depth)
         self._end = key.end_mark
         self._check_size(key)
         return data
 
     def _sequence(self, depth: int) -> list[Any]:
-        items = []
+        items: list[Any] = []
+        lines = self._lines[id(items)] = {}
         while type(event := self._next()) is not SequenceEndEvent:
             self._check_size(event)
+            lines[len(items)] = event.start_mark.line
             items.append(self._value(event, depth + 1))
         return items
 
@@ -186,11 +215,15 @@ class _Builder:
                 data.update(merged)
         else:
             data[key] = value
+            self._lines.setdefault(id(data), {})[key] = event.start_mark.line
 
     def _scalar(self, event: Any) -> Any:
         try:
             if event.tag is None:
-                return event.value if event.style else plain_scalar(event.value)
+                value = event.value if event.style else plain_scalar(event.value)
+                if type(value) is str and not event.style and value != "<<" and len(self._known_texts) < _MOST_KNOWN:
+                    self._known_texts[value] = value
+                return value
             if event.tag == "tag:yaml.org,2002:binary":
                 return base64.b64decode(event.value).decode(errors="replace")
             if event.tag not in _TYPED_TAGS:

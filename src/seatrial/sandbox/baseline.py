@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 import orjson
 
 from seatrial.kube.reply import Reply
+from seatrial.model.crd import Crd
 from seatrial.model.document import Json, mapping, metadata_of
 from seatrial.model.loss import lost
-from seatrial.model.ownership import applied_by, managed_entries, version_of
+from seatrial.model.ownership import managed_entries, version_of
 from seatrial.model.paths import FieldPath
 from seatrial.sandbox.causes import Cause, unknown_fields
 from seatrial.sandbox.specimen import MANAGER, Slot, Specimen, has_plain_identity
 from seatrial.sandbox.trial import Trial
+from seatrial.schema.owned import owned_by
 
 
 @dataclass(slots=True)
@@ -63,7 +65,7 @@ def is_conversion_failure(reply: Reply) -> bool:
     return reply.status == 500 and "conversion webhook" in reply.message
 
 
-def applied_manifest(specimen: Specimen, state: Json) -> tuple[str, Json]:
+def applied_manifest(specimen: Specimen, old: Crd, state: Json) -> tuple[str, Json]:
     """Who applies the object, and what. Where nobody does yet, it is a newcomer with the object as it reads."""
     stored = specimen.stored
     if not stored:
@@ -71,7 +73,7 @@ def applied_manifest(specimen: Specimen, state: Json) -> tuple[str, Json]:
     identity = {"metadata": {"name": metadata_of(stored)["name"]}}
     for entry in managed_entries(stored):
         if entry.get("operation") == "Apply" and not entry.get("subresource") and version_of(entry) == specimen.version:
-            return str(entry.get("manager")), applied_by(entry, stored) | identity
+            return str(entry.get("manager")), owned_by(entry, stored, old) | identity
     return MANAGER, {key: value for key, value in state.items() if key != "status"} | identity
 
 
@@ -84,6 +86,7 @@ async def _observe(trial: Trial, specimen: Specimen, baseline: Baseline, created
     assert trial.old
     slot, version, manifest, state = baseline.slot, specimen.version, specimen.manifest, created
     has_status = manifest.get("status") is not None and "status" in trial.old.subresources(version)
+    baseline.takes_status = manifest.get("status") is not None and not has_status
     if specimen.encoded_stored:
         if has_status:
             baseline.takes_status = await _takes_status(trial, specimen)
@@ -92,7 +95,7 @@ async def _observe(trial: Trial, specimen: Specimen, baseline: Baseline, created
         if failure := trial.causes(state, manifest):
             baseline.unconverted = failure[0].text
             return
-        manager, applied = applied_manifest(specimen, state.body)
+        manager, applied = applied_manifest(specimen, trial.old, state.body)
         baseline.can_apply = (await slot.apply(applied, manager, is_dry_run=True)).ok
     elif has_status:
         written = await slot.write_status(version, manifest["status"])
@@ -100,6 +103,8 @@ async def _observe(trial: Trial, specimen: Specimen, baseline: Baseline, created
     baseline.encoded_state = state.content
     labelled = await slot.label(version, is_dry_run=True)
     baseline.stuck = trial.causes(labelled, manifest)
+    if baseline.stuck and baseline.can_apply and not specimen.encoded_stored:
+        baseline.can_apply = (await slot.apply(manifest, is_dry_run=True)).ok
     baseline.keeps_ownership = labelled.ok and keeps_ownership(state.body, labelled.body)
 
 

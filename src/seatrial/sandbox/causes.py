@@ -56,7 +56,7 @@ def resolve(field: str, data: Any) -> FieldPath:
     """The server does not quote keys, so only the object can say whether `a.b` is one key or two."""
     path: FieldPath = ()
     rest = field
-    while rest := rest.removeprefix("."):
+    while rest := rest.lstrip("."):
         step, rest = _first_step(rest, value_at(data, path))
         path = (*path, step)
     return path
@@ -91,10 +91,9 @@ def _listed(cause: Json, data: Json) -> Cause:
         detail = quoted[2][_length_of_value(quoted[2]) :].removeprefix(": ")
         text = detail if quoted[1] == "Invalid value" and detail else f"{quoted[1]}: {detail}".removesuffix(": ")
         text = text.replace("Unsupported value: supported values:", "the allowed values are")
-    if field.endswith("<nil>"):
-        # A status write is checked from there down, and has `status.<nil>` here.
-        named = _NAMES_FIELD.match(text)
-        field = field.removesuffix("<nil>") + (named[1] if named else "")
+    # A combination names its field in the text: from the root, or from the status if only that is written.
+    named = _NAMES_FIELD.match(text) if field in ("<nil>", "status", "status.<nil>") else None
+    field = field.removesuffix("<nil>") + (f".{named[1]}" if named else "")
     text = _ECHOED_VALUE.sub(r"\1", _SUBJECT.sub("", _NAMES_FIELD.sub("", text)))
     return Cause(resolve(field, data), text)
 

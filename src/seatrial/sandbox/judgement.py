@@ -20,8 +20,7 @@ async def judge(trial: Trial, specimen: Specimen, baseline: Baseline) -> list[Ve
     dropped: list[FieldPath] = []
     if specimen.version in trial.new.served_versions:
         manifest = specimen.manifest
-        takes_status = baseline.takes_status or "status" in baseline.state
-        creation = await create_again(trial, manifest, specimen.namespace, takes_status and "status" in manifest)
+        creation = await create_again(trial, manifest, specimen.namespace, baseline.takes_status)
         fresh = list(news(trial, manifest, creation, baseline))
         dropped = [one.path for one in fresh if one.rule is rules.LOSES_FIELD and one.path in creation.unknown]
     if trial.outcome is not Outcome.UPDATED:

@@ -54,7 +54,7 @@ class StoredObject:
     async def _on_apply(self, after: Json) -> list[Verdict]:
         if not self._baseline.can_apply or self._via != self._version:
             return []
-        manager, manifest = applied_manifest(self._specimen, after)
+        manager, manifest = applied_manifest(self._specimen, self._old, after)
         reply = await self._slot.apply(manifest, manager, is_dry_run=True)
         causes = self._causes(reply)
         if not causes:

@@ -1,5 +1,6 @@
 """Reads in a description that a field is deprecated, or no longer does anything."""
 
+import functools
 import re
 from typing import Any
 
@@ -10,7 +11,19 @@ from seatrial.schema.walk import NodeChange
 
 _DEPRECATED, _IGNORED = 1, 2
 
-_HINT = re.compile(r"deprecat|ignor|support|longer|effect|obsolete|unused|any ?more|removed|no-op", re.IGNORECASE)
+_HINTS = (
+    "deprecat",
+    "ignored",
+    "supported",
+    "longer",
+    "effect",
+    "obsolete",
+    "unused",
+    "any more",
+    "anymore",
+    "removed",
+    "no-op",
+)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n\s*\n")
 _SAYS_DEPRECATED = re.compile(
     r"^\W*(?:deprecated|obsolete)\b(?! (?!in\b|since\b|as\b|use\b|please\b|and\b|field\b|this\b|will\b|see\b)\w)"
@@ -25,13 +38,12 @@ _SAYS_GONE = re.compile(
     re.IGNORECASE,
 )
 # These words are common in descriptions of working fields, so the field itself must be their subject.
-_ITSELF = (
-    r"(?:\bth(?:is|ese|e) (?:field|option|property|setting|section|value|flag|parameter)s?|\bit|^this|\band|\b{}\W?)"
-)
-_DOES_NOTHING = (
+_SAYS_IDLE = re.compile(
+    r"(?:\bth(?:is|ese|e) (?:field|option|property|setting|section|value|flag|parameter)s?|\bit\W?|^this|\band)"
     r" (?:(?:is|are|will be) (?:now |always |currently |silently )?(?:ignored|unsupported|not supported|unused|a no-op)"
     r"|(?:now )?(?:has|have|will have) no effect)\b"
-    r"(?! (?:for|on|in (?!v?\d|this (?:release|version))|with|by (?!the (?:operator|controller))|except|during))"
+    r"(?! (?:for|on|in (?!v?\d|this (?:release|version))|with|by (?!the (?:operator|controller))|except|during))",
+    re.IGNORECASE,
 )
 _CONDITION = re.compile(
     r"\b(?:if|when|unless|otherwise|where|while|until|only|once|in (?:that|which|this) case)\b", re.I
@@ -55,18 +67,22 @@ def concerns(notice: str, node: Json, value: Any) -> bool:
     return not named or value in named
 
 
+@functools.lru_cache(maxsize=1024)
 def _gravest(description: str, name: str) -> tuple[int, str]:
-    if not _HINT.search(description):
+    if not _has_hint(description):
         return 0, ""
     sentences = [" ".join(sentence.split()) for sentence in _SENTENCE_END.split(description)]
     return max(((_level(sentence, name), sentence) for sentence in sentences), key=lambda pair: pair[0])
 
 
+def _has_hint(text: str) -> bool:
+    return any(map(text.lower().__contains__, _HINTS))
+
+
 def _level(sentence: str, name: str) -> int:
-    if not _HINT.search(sentence):
+    if not _has_hint(sentence):
         return 0
-    if not _CONDITION.search(sentence) and (
-        _SAYS_GONE.search(sentence) or re.search(_ITSELF.format(re.escape(name)) + _DOES_NOTHING, sentence, re.I)
-    ):
+    impersonal = " ".join("it" if word.strip("`'\"").lower() == name.lower() else word for word in sentence.split())
+    if not _CONDITION.search(sentence) and (_SAYS_GONE.search(sentence) or _SAYS_IDLE.search(impersonal)):
         return _IGNORED
     return _DEPRECATED if _SAYS_DEPRECATED.search(sentence) else 0

@@ -11,6 +11,8 @@ from seatrial.model.rules.schema import CEL_COST_UNVERIFIED
 from seatrial.schema import nodes, soundness
 
 APPROVAL = "api-approved.kubernetes.io"
+# Among these alone, only a changed type can make a node unsound.
+_PLAIN = frozenset({"type", "description", "properties", "items", "required", "enum"})
 _NOT_IN_PLACE = "No release can change that in place: the objects must be copied to a CRD of another name."
 
 
@@ -79,7 +81,8 @@ def _changed_nodes(
     """What the old CRD had, the server has accepted. `is_repeated` is true inside a list or map with no size limit."""
     if before == node:
         return
-    yield before or {}, node, path, keys, is_repeated
+    if not (before and node.keys() == before.keys() <= _PLAIN and node.get("type") == before.get("type")):
+        yield before or {}, node, path, keys, is_repeated
     earlier = dict(nodes.declared_children(before or {}))
     for steps, child in nodes.declared_children(node):
         is_named = steps[0] == "properties"

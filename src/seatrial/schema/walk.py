@@ -27,10 +27,11 @@ class NodeChange:
         """Those that differ, less the ones that only hold children."""
         if self.is_added or self.is_removed:
             return frozenset()
-        differing = {key for key in self.old.keys() | self.new.keys() if self.old.get(key) != self.new.get(key)}
-        if all(isinstance(node.get("additionalProperties"), dict) for node in (self.old, self.new)):
-            differing.discard("additionalProperties")
-        return frozenset(differing - {"properties", "items"})
+        old, new = self.old, self.new
+        own = (old.keys() | new.keys()) - {"properties", "items"}
+        if isinstance(old.get("additionalProperties"), dict) and isinstance(new.get("additionalProperties"), dict):
+            own.discard("additionalProperties")
+        return frozenset([key for key in own if old.get(key) != new.get(key)])
 
     @property
     def shared_types(self) -> frozenset[str]:
@@ -53,10 +54,10 @@ def _walk(change: NodeChange) -> Iterator[NodeChange]:
 
 
 def _children(change: NodeChange) -> Iterator[tuple[Step, FieldPath, Json | None, Json | None]]:
-    old, new = change.old, change.new
-    if "array" in change.shared_types and ("items" in old or "items" in new):
+    old, new, types = change.old, change.new, change.shared_types
+    if "array" in types and ("items" in old or "items" in new):
         yield ANY, ("items",), nodes.items(old), nodes.items(new)
-    if "object" in change.shared_types:
+    if "object" in types:
         # Where a field becomes an embedded resource, that one change says what its three own fields now need.
         is_embedded = {nodes.EMBEDDED: old.get(nodes.EMBEDDED) and new.get(nodes.EMBEDDED)}
         before, after = nodes.fields(old), nodes.fields(new | is_embedded)

@@ -8,26 +8,31 @@ from seatrial.model.crd import Delivery
 from seatrial.model.document import Document
 from seatrial.model.reading import read_stream
 from seatrial.model.release import Scan
-from seatrial.sources.helm import render_chart
-from seatrial.sources.kustomize import build_overlay
 from seatrial.sources.repository import manifests
-from seatrial.sources.revision import git_tree
 from seatrial.sources.spec import Form, Source, SourceOptions
 from seatrial.sources.tree import File, Tree, disk_tree
 from seatrial.sources.web import download
 
 
 def read_manifests(source: Source, options: SourceOptions, scan: Scan) -> Iterator[tuple[Document, Delivery]]:
+    """What runs another program is imported only for a source that needs it, so that a plain `diff` starts fast."""
     if source.form is Form.HELM:
+        from seatrial.sources.helm import render_chart
+
         return render_chart(source, options)
-    documents = build_overlay(source) if source.form is Form.KUSTOMIZE else _as_written(source, scan)
-    return ((document, Delivery.UNKNOWN) for document in documents)
+    return ((document, Delivery.UNKNOWN) for document in _documents(source, scan))
 
 
-def _as_written(source: Source, scan: Scan) -> Iterator[Document]:
+def _documents(source: Source, scan: Scan) -> Iterator[Document]:
     if source.form is Form.PATH:
         yield from manifests(disk_tree(source.target), scan)
+    elif source.form is Form.KUSTOMIZE:
+        from seatrial.sources.kustomize import build_overlay
+
+        yield from build_overlay(source)
     elif source.form is Form.GIT:
+        from seatrial.sources.revision import git_tree
+
         with git_tree(source) as tree:
             yield from manifests(tree, scan)
     else:

@@ -12,14 +12,18 @@ from seatrial.schema.walk import NodeChange
 
 
 def judge(node: NodeChange) -> Iterator[Change]:
-    unclaimed = set(node.keywords)
-    for rule in _rules():
-        if rule.keywords & node.keywords if rule.keywords else node.is_added or node.is_removed:
-            unclaimed -= rule.keywords
-            yield from rule.judge(node)
-    for keyword in sorted(unclaimed):
+    rules, unclaimed = _claimants(node.keywords, node.is_added or node.is_removed)
+    for rule in rules:
+        yield from rule.judge(node)
+    for keyword in unclaimed:
         message = f"{keyword} changes from {literal(node.old.get(keyword))} to {literal(node.new.get(keyword))}."
         yield Change(UNCLASSIFIED_CHANGE, message, Effect.NOTHING, keyword)
+
+
+@functools.lru_cache(maxsize=256)
+def _claimants(keywords: frozenset[str], comes_or_goes: bool) -> tuple[list[SchemaRule], list[str]]:
+    rules = [rule for rule in _rules() if (rule.keywords & keywords if rule.keywords else comes_or_goes)]
+    return rules, sorted(keywords.difference(*(rule.keywords for rule in rules)))
 
 
 @functools.cache
