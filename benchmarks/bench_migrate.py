@@ -7,24 +7,30 @@ one lacks. Afterwards etcd is read, to confirm that each object moved.
 """
 
 import asyncio
+import base64
 import itertools
 import json
 import shlex
 import sys
 import time
+from collections import Counter
+from uuid import uuid4
+
+import aiohttp
 
 from benchmarks.measuring import Targets, medians, timed, timed_seatrial
 from seatrial.kube.client import APPLY_PATCH, MERGE_PATCH
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.kube.waiting import wait_until
-from seatrial.model.progress import Progress
+from seatrial.storage.etcd import read_etcd
 from seatrial.storage.etcd_options import EtcdOptions
-from seatrial.storage.stored_counts import count_stored
+from seatrial.storage.stored_counts import stored_version
 from tests.support.crds import INTEGER, STRING, array, crd, manifest, obj, version
 from tests.support.servers import Server, running_site
 from tests.support.tools import tool
 
-SMALL, LARGE, IN_FLIGHT, ROUNDS = 3_000, 100_000, 32, 3
+SMALL, LARGE, SAMPLE, IN_FLIGHT, ROUNDS = 3_000, 100_000, 6_000, 32, 3
+PUTS_AT_ONCE, ORIGINAL = 125, "original.example.com"
 PART = obj(name=STRING, image=STRING, weight=INTEGER)
 FIELDS = {"size": INTEGER, "description": STRING, "parts": array(PART)}
 OLD, NEW = obj(**FIELDS, legacy=STRING), obj(**FIELDS)
@@ -32,26 +38,35 @@ NEW_WITH_DEFAULT = obj(**FIELDS, mode=STRING | {"default": "auto"})
 
 
 class Bench:
-    def __init__(self, site, size, new=NEW):
-        self.site, self.server, self.size, self.new = site, Server(site), size, new
+    def __init__(self, site, new=NEW):
+        self.site, self.server, self.new = site, Server(site), new
         self.server.add_namespace("shop")
         self.environment = {"KUBECONFIG": str(self.server.kubeconfig), "HOME": str(site.folder)}
-        self.megabytes = 0
+        self.megabytes, self._sizes = 0, {}
         self._groups = (f"b{number}.example.com" for number in itertools.count())
+        self._original = self._apply_original()
 
-    def measured(self, method):
-        """A function that sets up a fresh CRD, times `method` on it, and checks the result."""
+    def prepare(self, size):
+        """A fresh CRD, whose storage version has just changed. Returns its group."""
+        group = next(self._groups)
+        self._sizes[group] = size
+        self.server.run(self._prepare(group), timeout=3600)
+        return group
 
-        def measure():
-            group = next(self._groups)
-            self.server.run(self._prepare(group), timeout=3600)
-            seconds = method(group)
-            assert self._stored(group) == {"v1": self.size}, f"{method.__name__} did not move every object"
-            print(f"  {method.__name__}: {seconds:.2f} s, {self.size / seconds:.0f} objects/s", flush=True)
+    def measure(self, method, group):
+        seconds, size = method(group), self._sizes[group]
+        print(f"  {method.__name__}: {seconds:.2f} s, {size / seconds:.0f} objects/s", flush=True)
+        stored = self.server.run(self._stored(group), timeout=3600)
+        assert stored == {"v1": size}, f"{method.__name__} left {stored}"
+        return seconds
+
+    def measured(self, method, size=SMALL):
+        def once():
+            seconds = self.measure(method, group := self.prepare(size))
             self._discard(group)
             return seconds
 
-        return measure
+        return once
 
     def limit(self, group):
         async def patch(index):
@@ -60,7 +75,7 @@ class Bench:
             assert reply.ok, reply.message
 
         started = time.perf_counter()
-        self.server.run(self._each(patch), timeout=3600)
+        self.server.run(self._each(patch, self._sizes[group]), timeout=3600)
         return time.perf_counter() - started
 
     def seatrial(self, group):
@@ -79,38 +94,59 @@ class Bench:
         return timed([tool("flux"), "migrate", "--timeout=30m"], env=self.environment).seconds
 
     async def _prepare(self, group):
-        client, params = self.server.client, {"fieldManager": "gitops"}
-
-        async def install(storage):
-            versions = [
-                version(name, spec, storage=name == storage) for name, spec in (("v1alpha1", OLD), ("v1", self.new))
-            ]
-            data = crd(*versions, group=group)
-            data["metadata"]["labels"] = {"app.kubernetes.io/part-of": "flux"}
-            path = CRDS.path(name=f"widgets.{group}")
-            (await client.request("PATCH", path, data, params=params, content_type=APPLY_PATCH)).require("install")
-            await asyncio.sleep(0.5)
-            await wait_until(is_cached, "the CRD to be served")
+        """Applying 100,000 objects takes longer than migrating them, so copies of one applied object go into etcd."""
+        tls, size = self.site.client_tls(), self._sizes[group]
+        tls.load_cert_chain(self.site.certificate, self.site.key)
+        async with aiohttp.ClientSession() as session:
+            for start in range(0, size, PUTS_AT_ONCE):
+                puts = [self._put(group, index) for index in range(start, min(start + PUTS_AT_ONCE, size))]
+                async with session.post(f"{self.site.endpoint}/v3/kv/txn", json={"success": puts}, ssl=tls) as reply:
+                    assert reply.ok, await reply.text()
+        for storage in ("v1alpha1", "v1"):
+            await self._install(group, storage)
 
         async def is_cached():
             """Only a watch cache that has filled answers this."""
             query = {"resourceVersion": "0", "fieldSelector": "metadata.name=none"}
             paths = [Resource(group, name, "widgets").path() for name in ("v1alpha1", "v1")]
-            return all([(await client.request("GET", path, params=query)).ok for path in paths])
+            return all([(await self.server.client.request("GET", path, params=query)).ok for path in paths])
 
-        async def apply(index):
-            parts = [{"name": f"part-{n}", "image": f"images.example/part:{index}.{n}", "weight": n} for n in range(8)]
-            spec = {"size": index, "description": "A widget. " * 45, "parts": parts}
-            data = manifest(spec, name=f"w{index}", api_version=f"{group}/v1alpha1")
-            path = Resource(group, "v1alpha1", "widgets").path("shop", f"w{index}")
-            (await client.request("PATCH", path, data, params=params, content_type=APPLY_PATCH)).require("apply")
+        await wait_until(is_cached, "the CRD to be served", timeout=600)
 
-        await install("v1alpha1")
-        await self._each(apply)
-        await install("v1")
+    async def _install(self, group, storage):
+        versions = [
+            version(name, spec, storage=name == storage) for name, spec in (("v1alpha1", OLD), ("v1", self.new))
+        ]
+        data = crd(*versions, group=group)
+        data["metadata"]["labels"] = {"app.kubernetes.io/part-of": "flux"}
+        path, params = CRDS.path(name=f"widgets.{group}"), {"fieldManager": "installer"}
+        (await self.server.client.request("PATCH", path, data, params=params, content_type=APPLY_PATCH)).require(
+            "apply"
+        )
+        await asyncio.sleep(0.5)
 
-    async def _each(self, action):
-        indexes = iter(range(self.size))
+    def _apply_original(self):
+        self.server.run(self._install(ORIGINAL, "v1alpha1"))
+        self.server.run(wait_until(self._serves_original, "the CRD to be served"))
+        parts = [{"name": f"part-{n}", "image": f"images.example/part:1.{n}", "weight": n} for n in range(8)]
+        spec = {"size": 3, "description": "A widget. " * 45, "parts": parts}
+        applied = self.server.apply(manifest(spec, name="w-original", api_version=f"{ORIGINAL}/v1alpha1"))
+        stored = self.site.raw(f"{ORIGINAL}/widgets")["w-original"].decode()
+        self._discard(ORIGINAL)
+        return stored.replace(applied["metadata"]["uid"], "UID")
+
+    async def _serves_original(self):
+        return (
+            await self.server.client.request("GET", Resource(ORIGINAL, "v1", "widgets").path(), params={"limit": "1"})
+        ).ok
+
+    def _put(self, group, index):
+        value = self._original.replace(ORIGINAL, group).replace("w-original", f"w{index}").replace("UID", str(uuid4()))
+        pair = {"key": f"/registry/{group}/widgets/shop/w{index}", "value": value}
+        return {"requestPut": {part: base64.b64encode(text.encode()).decode() for part, text in pair.items()}}
+
+    async def _each(self, action, size):
+        indexes = iter(range(size))
 
         async def work():
             for index in indexes:
@@ -118,10 +154,10 @@ class Bench:
 
         await asyncio.gather(*(work() for _ in range(IN_FLIGHT)))
 
-    def _stored(self, group):
+    async def _stored(self, group):
         site = self.site
         etcd = EtcdOptions(site.endpoint, str(site.certificate), str(site.certificate), str(site.key))
-        return self.server.run(count_stored(etcd, [], Progress(), everything=True))[f"widgets.{group}"]
+        return Counter([stored_version(value)[1] async for _, value in read_etcd(etcd, f"/registry/{group}/")])
 
     def _discard(self, group):
         """Through etcd, since the server would delete the objects one by one during the next measurement."""
@@ -132,7 +168,7 @@ class Bench:
 
 def small(targets):
     with running_site() as site:
-        bench = Bench(site, SMALL)
+        bench = Bench(site)
         methods = (bench.limit, bench.seatrial, bench.kubectl, bench.flux)
         limit, ours, kubectl, flux = medians(ROUNDS, *map(bench.measured, methods))
     size = f"{SMALL:,} objects"
@@ -143,20 +179,19 @@ def small(targets):
 
 def new_default(targets):
     with running_site() as site:
-        bench = Bench(site, SMALL, NEW_WITH_DEFAULT)
+        bench = Bench(site, NEW_WITH_DEFAULT)
         limit, ours = medians(ROUNDS, bench.measured(bench.limit), bench.measured(bench.seatrial))
     what = f"{SMALL:,} objects that gain a default, at most 1.5 times the limit"
     targets.show(what, _ratio(ours, limit), ours <= 1.5 * limit)
 
 
 def large(targets):
-    """Each side gets a new server and etcd, so that neither inherits the other's heap and history."""
-    seconds = {}
-    for method in ("limit", "seatrial"):
-        with running_site() as site:
-            bench = Bench(site, LARGE)
-            seconds[method] = bench.measured(getattr(bench, method))()
-    ours, limit = seconds["seatrial"], seconds["limit"]
+    """The limit is a rate. It is sampled just before and just after, while the server holds all the objects."""
+    with running_site() as site:
+        bench = Bench(site)
+        group, sample = bench.prepare(LARGE), bench.measured(bench.limit, SAMPLE)
+        before, ours, after = sample(), bench.measure(bench.seatrial, group), sample()
+    limit = (before + after) / (2 * SAMPLE) * LARGE
     targets.show(f"{LARGE:,} objects, at most 1.2 times the limit", _ratio(ours, limit), ours <= 1.2 * limit)
     targets.show(f"{LARGE:,} objects, under 250 MB", f"{bench.megabytes:.0f} MB", bench.megabytes < 250)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.storage.widgets import NEW, OLD, PLAIN, WITH_DEFAULT, counts, found, named, rules
 from tests.support.crds import INTEGER, STRING, array, obj, version
-from tests.support.faults import Proxy
+from tests.support.faults import Proxy, status
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -176,6 +176,19 @@ def test_allow_loss_has_the_object_on_disk_before_it_writes(new_widgets, server)
         view["metadata"] = {key: view["metadata"][key] for key in ("name", "namespace")}
     assert record == json.loads((GOLDEN / "saved-1.jsonl").read_text())
     assert (widgets.specs()["lossy"], widgets.stored_versions) == ({"size": 2}, [NEW])
+
+
+def test_a_loss_is_still_told_when_the_write_after_it_meets_a_conflict(new_widgets, server):
+    widgets = new_widgets(new=WITH_DEFAULT)
+    widgets.apply("lossy", {"size": 1, "legacy": "precious"})
+    widgets.store_at(NEW)
+    answers = [None, status(409)]
+    proxy = Proxy(server, lambda call: answers.pop(0) if call.is_write and call.name == "lossy" and answers else None)
+
+    result = widgets.migrate("--allow-loss", via=proxy)
+
+    assert (answers, named(result, "migrate-loss-allowed")) == ([], {("lossy", "spec.legacy")})
+    assert (counts(result), widgets.owners("lossy")) == ({"rewritten": 1, "lossAllowed": 1}, [("gitops", NEW)])
 
 
 def test_nothing_is_given_up_when_it_cannot_be_saved(new_widgets):

@@ -35,7 +35,7 @@ def definition(text, stored=(), **metadata):
 
 def test_versions_sort_as_kubernetes_sorts_them():
     best_first = ["v10", "v2", "v1", "v11beta2", "v10beta3", "v3beta1", "v12alpha1", "v11alpha2", "foo1"]
-    assert sorted(reversed(best_first), key=priority, reverse=True) == best_first
+    assert sorted(set(best_first), key=priority, reverse=True) == best_first
 
 
 @pytest.mark.parametrize(

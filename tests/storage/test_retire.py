@@ -18,7 +18,8 @@ def migrated(new_widgets):
     """Its one object was written by a controller, so no manifest holds the old version."""
     widgets = new_widgets()
     widgets.apply("one", {})
-    widgets.patch("one", {"metadata": {"managedFields": [{}]}}, OLD)
+    entry = widgets.patch("one", {"metadata": {"labels": {"a": "b"}}}, OLD).body["metadata"]["managedFields"][-1]
+    widgets.patch("one", {"metadata": {"managedFields": [entry]}}, OLD)
     widgets.store_at(NEW)
     assert widgets.migrate().returncode == 0
     widgets.apply("one", {"size": 1}, NEW, manager="modern")

@@ -139,6 +139,14 @@ def test_no_migration_can_help_when_the_releases_share_no_version(new_widgets, t
     assert result.returncode == 1 and "No migration can help" in result.stdout
 
 
+def test_a_release_that_is_not_installed_is_not_blocked_and_says_so(server, tmp_path):
+    release = write(tmp_path / "new.yaml", crd(version(NEW, PLAIN), group="absent.example.com"))
+
+    result = in_process("storage", "--for", release, "--kubeconfig", server.kubeconfig)
+
+    assert result.returncode == 0 and "Not installed in this cluster" in result.stdout
+
+
 def test_etcd_gives_the_exact_count_at_each_version_and_is_only_read(new_widgets, server):
     widgets, site = new_widgets(), server.site
     widgets.fill(210)

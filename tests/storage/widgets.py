@@ -209,7 +209,7 @@ class Widgets:
         eventually(
             lambda: self.server.request("GET", self.path(at=at), params={"resourceVersion": "0"}).ok, "the cache"
         )
-        return opener.open(f"{self.server.address}{self.path(at=at)}?watch=1")
+        return opener.open(f"{self.server.address}{self.path(at=at)}?watch=1&resourceVersion=0")
 
     def in_etcd(self):
         return {name: json.loads(value) for name, value in self.server.site.raw(f"{self.group}/widgets").items()}

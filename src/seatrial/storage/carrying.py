@@ -50,6 +50,8 @@ class Carrier:
         self._was_surprised = False
         # Whether every write that began before the storage version changed has had time to land.
         self.settled = False
+        # By key, the outcome of a write whose follow-up has yet to succeed. A conflict there starts the object over.
+        self.half_done: dict[str, Outcome] = {}
 
     @property
     def needs_content(self) -> bool:
@@ -155,9 +157,12 @@ class Carrier:
             self._was_surprised = True
             if not self.target.is_secret:
                 await self._save(before.views, surprises)
+        outcome = replace(outcome, surprises=surprises) if surprises else outcome
         if any(map(is_ours, managed_entries(reply.body))) and not write.subresource:
+            self.half_done[before.key] = outcome.after(self.half_done.get(before.key))
             reply = await editor.patch(write.version, self._disowning(editor, write))
-        return replace(outcome, surprises=surprises) if reply.ok or surprises else reply
+            return Outcome(State.CURRENT) if reply.ok else self.refused(reply)
+        return outcome
 
     def _disowning(self, editor: Editor, write: Write) -> Json:
         """The write filled in a default, and the server made us its owner."""

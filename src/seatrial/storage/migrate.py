@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from seatrial.kube.client import Client
+from seatrial.model.crd import Crd
+from seatrial.model.document import mapping, metadata_of
 from seatrial.model.findings import Report
 from seatrial.model.progress import Progress
 from seatrial.storage.admission import read_admission
@@ -19,9 +21,16 @@ _HEAD_START = 0.1
 async def find_targets(client: Client, words: Sequence[str], every_crd: bool) -> list[Target]:
     targets = {target.resource.name: target for target in await resolve(client, words)}
     for name in await crd_names(client) if every_crd else []:
-        if name not in targets and (crd := await read_crd(client, name)) and crd.served_versions:
+        if name not in targets and (crd := await read_crd(client, name)) and _is_in_use(crd):
             targets[name] = Target.of(crd)
     return list(targets.values())
+
+
+def _is_in_use(crd: Crd) -> bool:
+    """A CRD that is being deleted, or that the server never accepted, has no objects to keep."""
+    conditions = mapping(crd.data.get("status")).get("conditions") or []
+    is_rejected = any(one["type"] == "Established" and one["status"] == "False" for one in conditions)
+    return not (is_rejected or metadata_of(crd.data).get("deletionTimestamp"))
 
 
 async def migrate(

@@ -68,7 +68,11 @@ class Migration:
     async def rewrite(self) -> None:
         async with self._halting():
             if self._live:
-                self._live.crd = await reread(self._client, self._live.crd)
+                crd = self._live.crd = await reread(self._client, self._live.crd)
+                if crd.storage_version not in crd.served_versions:
+                    if self.rewrites_all:
+                        self.halted = f"The CRD does not serve its storage version, {crd.storage_version}: serve it."
+                    return
             for version in self.repaired:
                 await self._restore(version)
             await self._sweep("Rewriting" if self.rewrites_all else "Checking", settled=not self.rewrites_all)
@@ -120,8 +124,6 @@ class Migration:
         options, only = self._options, None
         if self._live:
             crd = self._live.crd
-            if crd.storage_version not in crd.served_versions:
-                raise CrdChangedError(f"does not serve its storage version {crd.storage_version}")
             custom = CustomCarrier(self.target, self._admission, options.permissions, self._live, old_versions(crd))
             carrier: Carrier = custom
 

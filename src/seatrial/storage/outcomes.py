@@ -1,7 +1,7 @@
 """What became of one object in a migration."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seatrial.model.paths import FieldPath
 
@@ -59,3 +59,15 @@ class Outcome:
     said: str = ""
     path: FieldPath = ()
     through_status: bool = False
+
+    def after(self, earlier: "Outcome | None") -> "Outcome":
+        """An object can be written twice in one run. What the first write gave up must still be told."""
+        if earlier is None or earlier.state is not State.REWRITTEN:
+            return self
+        surprises = earlier.surprises + self.surprises
+        if not self.state.is_done:
+            return replace(self, surprises=surprises)
+        risks = tuple(dict.fromkeys(earlier.risks + self.risks))
+        through_status = earlier.through_status or self.through_status
+        caveats = self.caveats or earlier.caveats
+        return Outcome(State.REWRITTEN, risks, surprises, caveats, through_status=through_status)

@@ -88,7 +88,8 @@ async def _require_same_cluster(options: EtcdOptions, root: str, crds: Sequence[
     crd = crds[0]
     folder = f"{root}{CRDS.group}/{CRDS.plural}/"
     async with contextlib.aclosing(read_etcd(options, folder, start=crd.name, page_size=1)) as pairs:
-        key, value = await anext(pairs, ("", b""))
+        first = await anext(pairs, None)
+    key, value = first or ("", b"")
     if key != folder + crd.name or not (_ENCRYPTED.match(value) or metadata_of(crd.data)["uid"].encode() in value):
         raise SeatrialError(
             f"this etcd does not hold this cluster's CRD {crd.name} below {root}; "

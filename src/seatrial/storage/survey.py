@@ -91,8 +91,7 @@ async def _selected(client: Client, question: Question) -> tuple[list[Crd], list
         return [target.crd for target in targets if target.crd], built_in
     groups = question.groups or (question.release.groups if question.release else ("*",))
     names = [name for name in await crd_names(client) if any(fnmatchcase(name.partition(".")[2], g) for g in groups)]
-    if not names and groups != ("*",):
-        # The wrong context would otherwise pass for "nothing blocks".
+    if not names and question.groups:
         raise SeatrialError(f"cluster {client.connection.name} has no CRDs of {listing(groups)}")
     return [crd for name in names if (crd := await read_crd(client, name))], []
 
@@ -154,7 +153,10 @@ def _lines(rows: list[_Row], others: StoredCounts, question: Question) -> Iterat
             yield f"  Next: {row.step.text}" if row.step else "  The release does not have this CRD."
     if len(shown) < len(rows):
         yield f"{count(len(rows) - len(shown), 'more CRD')} with a single version; --verbose lists them."
-    if not rows and not others:
+    if question.release and not question.resources:
+        if absent := sorted(question.release.crds.keys() - {row.crd.name for row in rows}):
+            yield f"Not installed in this cluster, so nothing is stored: {listing(absent)}."
+    elif not rows and not others:
         yield "The cluster has no CRDs."
     for name, counts in others.items():
         yield f"{name}: in etcd {_counts(counts)}."

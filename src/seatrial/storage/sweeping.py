@@ -41,15 +41,7 @@ class Ledger:
 
     def record(self, sighting: Sighting, outcome: Outcome) -> None:
         key = sighting.key
-        _, earlier = self.entries.get(key, ("", None))
-        if earlier and earlier.state is State.REWRITTEN and outcome.state.is_done:
-            outcome = Outcome(
-                State.REWRITTEN,
-                earlier.risks + outcome.risks,
-                earlier.surprises + outcome.surprises,
-                outcome.caveats or earlier.caveats,
-                through_status=earlier.through_status or outcome.through_status,
-            )
+        outcome = outcome.after(self.entries[key][1] if key in self.entries else None)
         self.entries[key] = sighting.resource_version, _PLAIN.get(outcome, outcome)
         if sighting.metadata.get("deletionTimestamp"):
             self.terminating.add(key)
@@ -108,7 +100,8 @@ class Sweeper:
             ledger.entries[key] = "", _PLAIN[Outcome(State.DELETED)]
 
     def _record(self, sighting: Sighting, result: Outcome | Missed) -> None:
-        self.ledger.record(sighting, self._explained(result) if isinstance(result, Missed) else result)
+        outcome = self._explained(result) if isinstance(result, Missed) else result
+        self.ledger.record(sighting, outcome.after(self.carrier.half_done.pop(sighting.key, None)))
         self.progress.advance()
 
     def _explained(self, missed: Missed) -> Outcome:
