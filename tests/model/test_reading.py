@@ -136,9 +136,15 @@ PAST_A_LIMIT = {
     "JSON nesting just past": (lambda: '{"a":' * 201 + "1" + "}" * 201, "nested deeper"),
     "nesting by alias": (lambda: f"a: &a {'[' * 150}{']' * 150}\nb: {'[' * 150}*a{']' * 150}", "nested deeper"),
     # The fault on its first line shows that the size is refused before anything is parsed.
-    "long document": (lambda: "a: ]\n" + "- 1\n" * (limits.DOCUMENT_CHARACTERS // 4), "one document is larger"),
+    "long document": (
+        lambda: "a: ]\nb:\n  items:\n" + "- 1\n" * (limits.DOCUMENT_CHARACTERS // 4),
+        "one document is larger",
+    ),
     "long JSON": (lambda: json.dumps(dict.fromkeys("ab", "x" * 9 * limits.MIB)), "one document is larger"),
-    "long item": (lambda: f"---\nitems:\n- a: {'x' * limits.DOCUMENT_CHARACTERS}\n  b: 1", "one document is larger"),
+    "long item": (
+        lambda: f"kind: List\nitems:\n- a: {'x' * limits.DOCUMENT_CHARACTERS}\n  b: 1",
+        "one document is larger",
+    ),
 }
 
 

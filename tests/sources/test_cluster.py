@@ -2,7 +2,9 @@ import asyncio
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 
+from seatrial.cli.commands.check import check
 from seatrial.kube.client import PAGE_SIZE, Client
 from seatrial.kube.resources import Resource
 from seatrial.model.cluster_options import ClusterOptions
@@ -85,6 +87,19 @@ def test_only_the_groups_of_the_new_release_are_compared_unless_others_are_selec
     assert (report["findings"], report["coverage"]["judged"]) == ([], {"crds": 1})
     assert report["coverage"]["passedOver"]["crdsOfOtherGroups"] >= 1
     assert found_rules(diff(cluster, "new.yaml", "--group=*.groups.test")) == {("crd-removed", "widgets.b.groups.test")}
+
+
+def test_the_sandbox_is_asked_for_the_clusters_version_unless_the_flag_names_another(cluster, monkeypatch):
+    async def stop_at_the_download(minor, progress):
+        raise SeatrialError(f"wants {minor}")
+
+    definition = simple_crd(SPEC, group="version.sources.test")
+    cluster.install(definition)
+    lay_out({"new.yaml": definition})
+    monkeypatch.setattr("seatrial.sandbox.session.find_binaries", stop_at_the_download)
+    command = ["cluster:", "new.yaml", f"--kubeconfig={cluster.kubeconfig}"]
+    asked = [str(CliRunner().invoke(check, command + more).exception) for more in ([], ["--kube-version=1.27"])]
+    assert asked == [f"wants {cluster.request('GET', '/version').body['minor']}", "wants 27"]
 
 
 def test_what_diff_foretells_of_an_installed_chart_is_what_helm_upgrade_does(cluster):

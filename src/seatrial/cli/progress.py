@@ -55,8 +55,10 @@ class _Log(Progress):
         rate = self._done / max(time.monotonic() - self._started, 1e-3)
         if not self._total:
             return f"{self._done // scale:,} {unit}, {rate / scale:,.0f}/s"
-        left = max(self._total - self._done, 0) / rate
-        return f"{self._done // scale:,} of {self._total // scale:,} {unit}, {rate / scale:,.0f}/s, {left:.0f} s left"
+        share = f"{self._done // scale:,} of {self._total // scale:,} {unit}"
+        if self._done < self._total / 20:  # So far the rate is mostly start-up time.
+            return share
+        return f"{share}, {rate / scale:,.0f}/s, {max(self._total - self._done, 0) / rate:.0f} s left"
 
 
 class _Bar(_Log):

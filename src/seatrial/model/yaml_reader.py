@@ -28,7 +28,7 @@ _LONG = 32 * 1024
 _MOST_KNOWN = 10_000
 _TYPED_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null"))
 _SEPARATOR = re.compile(r"[\r\n]---\s")
-_MAY_BE_LIST = re.compile(r"""[\r\n{,][ \t]{0,4}["']?items["']?:""").search
+_MAY_BE_LIST = re.compile(r"""kind["']? *: *["']?\w{0,63}List\b""").search
 _EXTRA_BREAKS = "\x85\u2028\u2029"
 
 
