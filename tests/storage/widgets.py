@@ -80,8 +80,10 @@ class Widgets:
         eventually(lambda: server.request("GET", self.path(), params={"limit": "1"}).ok, "the CRD to be served")
 
     def uninstall(self):
-        for path in [*self._extras, CRDS.path(name=self.name)]:
+        """Through etcd: the server could not finish deleting a CRD that a test has broken, and others would see it."""
+        for path in self._extras:
             self.server.request("DELETE", path)
+        self.server.site.etcdctl("del", f"/registry/{CRDS.group}/{CRDS.plural}/{self.name}")
 
     def path(self, name=None, at=NEW, subresource=None):
         return Resource(self.group, at, "widgets").path(self.namespace if name else None, name, subresource)

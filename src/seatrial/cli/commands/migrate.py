@@ -22,7 +22,7 @@ from seatrial.model.cluster_options import ClusterOptions
 @click.option(
     "--settle", type=duration, help="How long late writes get to land. [default: the server's request timeout]"
 )
-@click.option("--max-rate", type=click.FloatRange(0.001, 1e9), metavar="N", help="At most N requests a second.")
+@click.option("--max-rate", type=click.FloatRange(min=0.001), metavar="N", help="At most N requests a second.")
 @click.option(
     "--concurrency", type=click.IntRange(1, 100), metavar="N", default=32, help="At most N at once. [default: 32]"
 )

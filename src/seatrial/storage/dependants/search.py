@@ -28,12 +28,14 @@ async def find_dependants(
 ) -> None:
     if not leaving:
         return
+    before = len(evidence.findings)
     for one in leaving:
         evidence.findings += managers(one, censuses[one.crd.name])
     await hooks(client, leaving, evidence)
     await helm_releases(client, leaving, evidence, namespace)
     await owners(client, leaving, evidence, namespace, progress)
     await traffic(client, leaving, evidence, observe, progress)
-    evidence.findings.sort(
-        key=lambda finding: (finding.crd or "", finding.version or "", finding.rule, finding.variant)
+    found = evidence.findings[before:]
+    evidence.findings[before:] = sorted(
+        found, key=lambda one: (one.crd or "", one.version or "", one.rule, one.variant)
     )
