@@ -393,6 +393,10 @@ HARMLESS = {
         "object-already-invalid",
         severity="info",
     ),
+    "null that a default replaced": of_field(
+        STRING | {"default": "x"}, STRING, None, "default-changed", "object-default-changes", severity="warning"
+    ),
+    "already stuck": of_field(cel(INTEGER, "self > oldSelf"), cel(INTEGER, "self > oldSelf") | {"title": "T"}, 1, None),
     "already unknown": of_field(PAIR, PAIR | {"description": "B."}, {"a": "x", "typo": "y"}, None),
     "CEL message edited": of_field(
         cel(INTEGER, "self<3"),

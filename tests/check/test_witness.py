@@ -35,6 +35,7 @@ HARDER = {
         inside_union(INTEGER), inside_union(INTEGER | {"maximum": 9}), ..., "bound-tightened"
     ),
     "unique items": under_rule(array(NAMED, maxItems=4), "self.all(a, self.exists_one(b, a.name == b.name))"),
+    "a rule on updates": under_rule(obj(a=STRING), "self.a == oldSelf.a"),
     "two fields": under_rule(obj(["low", "high"], low=INTEGER, high=INTEGER), "self.low <= self.high"),
     "a pattern in a rule": under_rule(STRING | {"pattern": "^[a-z.]+$", "maxLength": 9}, "self.matches('^[a-z]+$')"),
     "keys of a map": under_rule(
@@ -84,7 +85,7 @@ def test_each_breaking_change_gets_a_witness_that_check_finds_broken(witnessed, 
     assert errors
     for error in errors:
         rules = {rule for rule, _ in about_objects(checked, name=error["witness"]["metadata"]["name"])}
-        assert rules & {"object-invalid", "object-loses-field", "object-unserved"}
+        assert rules & {"object-invalid", "object-loses-field", "object-unserved", "object-stuck"}
 
 
 @pytest.mark.parametrize(

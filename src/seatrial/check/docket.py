@@ -27,6 +27,7 @@ from seatrial.sandbox.verdict import Verdict
 from seatrial.schema.difference import Difference
 from seatrial.sources.objects import Role
 
+_FORGOTTEN = Specimen("", b"{}")
 _PLACEHOLDER = re.compile(r"\$\{|\$\(|\{\{|^ENC\[|^<path:").search
 
 
@@ -96,13 +97,12 @@ class Docket:
         await for_each(pending, after)
 
     def _keep(self, subject: Subject) -> None:
-        first = (
-            subject if self._is_exhaustive else self._alike.setdefault(likeness(subject, self._names_matter), subject)
-        )
-        if first is subject:
-            self.subjects.append(subject)
+        key = likeness(subject, self._names_matter)
+        if key in self._alike and not self._is_exhaustive:
+            self._alike[key].places += subject.places
         else:
-            first.places += subject.places
+            self._alike[key] = subject
+            self.subjects.append(subject)
 
     def _sort(self, subjects: list[Subject]) -> None:
         for subject in subjects:
@@ -138,9 +138,6 @@ class Docket:
                 Verdict(rules.UNVERIFIED, message, fix="Name a webhook that knows both versions."),
             ]
         return subject.evident + (await judge(trial, specimen, baseline) if baseline.encoded_state else [])
-
-
-_FORGOTTEN = Specimen("", b"{}")
 
 
 def _refused_before(manifest: Json, baseline: Baseline) -> list[Verdict]:

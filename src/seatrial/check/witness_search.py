@@ -9,9 +9,9 @@ from seatrial.model.document import Json, metadata_of
 from seatrial.model.paths import ANY, FieldPath, find, has, overlaps
 from seatrial.model.rules import schema as rules
 from seatrial.sandbox.causes import Cause
-from seatrial.sandbox.side import Answer, Side, label_of
+from seatrial.sandbox.side import LABEL, Answer, Side, label_of
 from seatrial.schema import nodes
-from seatrial.schema.cel_reading import node_at
+from seatrial.schema.cel_reading import node_at, reads_old_self
 from seatrial.schema.claims import Effect
 from seatrial.schema.difference import Difference
 from seatrial.schema.examples.building import LEFT_OUT, Plan, build
@@ -28,10 +28,12 @@ class Search:
     def __init__(self, difference: Difference, old: Side, new: Side | None, version: str) -> None:
         """`new` is None where the change is that `version` is no longer served."""
         self._difference, self._old, self._new, self._version = difference, old, new, version
-        # An object of a version that is gone lives on at the version that the change was found in.
-        self._new_version = version if new and version in new.crd.versions else str(difference.finding.version)
+        # A write at the old version shows what storage drops. All else shows at the version that has the change.
+        passes_storage = difference.effect is Effect.DROPS and new and version in new.crd.versions
+        self._new_version = version if passes_storage else str(difference.finding.version)
         self._schema = old.crd.schema(version)
         self._other = new.crd.schema(self._new_version) if new else {}
+        self._is_about_updates = bool(difference.change and reads_old_self(difference.change.detail))
         self._name = f"witness-{difference.finding.id}"
         self._seeds: dict[FieldPath, int] = {}
         self._tries = 0
@@ -56,9 +58,8 @@ class Search:
 
     def _named(self, content: Json) -> Json:
         name = str(metadata_of(content).get("name", "witness-"))
-        return content | {
-            "metadata": metadata_of(content) | {"name": self._name if name.startswith("witness-") else name}
-        }
+        name = self._name if name.startswith("witness-") else name
+        return content | {"metadata": metadata_of(content) | {"name": name}}
 
     async def _repaired(self, content: Json, plan: Plan) -> Json | None:
         """Draws again whatever the old CRD finds fault with, as long as that is not the very thing being tried."""
@@ -98,12 +99,11 @@ class Search:
         if self._new is None:
             return True
         self._tries += 1
-        answer = await self._new.create(content, self._new_version)
+        answer = await self._new.create(content, self._new_version, self._is_about_updates)
         if self._difference.effect is Effect.DROPS:
             is_unknown = any(len(path) <= len(plan.target) and overlaps(path, plan.target) for path in answer.unknown)
-            return has(content, plan.target) and (
-                is_unknown or bool(answer.state and not has(answer.state, plan.target))
-            )
+            is_pruned = bool(answer.state) and not has(answer.state, plan.target)
+            return has(content, plan.target) and (is_unknown or is_pruned)
         return any(self._is_the_cause(cause, plan) for cause in answer.causes)
 
     def _is_the_cause(self, cause: Cause, plan: Plan) -> bool:
@@ -116,7 +116,7 @@ class Search:
             return label_of(change.detail) in cause.text
         if change.rule is rules.COMBINATION_CHANGED:
             return f"({change.keyword})" in cause.text
-        return not cause.text.startswith("rule-") and (plan.value is LEFT_OUT) <= cause.text.startswith("Required")
+        return cause.text.startswith("Required") if plan.value is LEFT_OUT else LABEL not in cause.text
 
     async def _shrunk(self, content: Json, plan: Plan) -> Json:
         """Leaves out one field or item after another, for as long as the rest is still a witness."""
@@ -127,10 +127,9 @@ class Search:
                 break
             smaller = _without(content, path)
             if await self._is_witness(smaller, plan):
-                content, needed = (
-                    smaller,
-                    {one for one in needed if not overlaps(one, path[:-1]) or isinstance(path[-1], str)},
-                )
+                content = smaller
+                if isinstance(path[-1], int):  # The items after it have moved up.
+                    needed = {one for one in needed if not overlaps(one, path[:-1])}
             else:
                 needed.add(path)
         return content

@@ -10,7 +10,7 @@ from seatrial.model.document import Json, mapping, metadata_of
 from seatrial.model.loss import lost
 from seatrial.model.ownership import managed_entries, version_of
 from seatrial.model.paths import FieldPath
-from seatrial.sandbox.causes import Cause, unknown_fields
+from seatrial.sandbox.causes import Cause, is_conversion_failure, unknown_fields
 from seatrial.sandbox.specimen import MANAGER, Slot, Specimen, has_plain_identity
 from seatrial.sandbox.trial import Trial
 from seatrial.schema.owned import owned_by
@@ -59,10 +59,6 @@ async def take_baseline(trial: Trial, specimen: Specimen, is_stored: bool = True
     elif is_stored:
         await _observe(trial, specimen, baseline, reply)
     return baseline
-
-
-def is_conversion_failure(reply: Reply) -> bool:
-    return reply.status == 500 and "conversion webhook" in reply.message
 
 
 def applied_manifest(specimen: Specimen, old: Crd, state: Json) -> tuple[str, Json]:

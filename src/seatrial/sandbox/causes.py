@@ -10,6 +10,7 @@ from seatrial.kube.reply import Reply
 from seatrial.model.document import Json, mapping
 from seatrial.model.paths import FieldPath, format_path, value_at
 from seatrial.model.text import shorten
+from seatrial.sandbox.field_names import resolve
 
 # Says whether a text is in the CRDs, and so is no secret.
 IsPublic = Callable[[str], bool]
@@ -22,7 +23,6 @@ _ECHOED_VALUE = re.compile(r"^(must be of type [\w,-]+): .*", re.DOTALL)
 _APPLY_FAULT = re.compile(r"(?:: |^ +)(\.\S.*?): (.*)$", re.MULTILINE)
 _APPLY_VALUE = re.compile(r"(?:, got| for key) .*|element \d+: ")
 _UNKNOWN_FIELD = re.compile(r'unknown field \\"(.*)\\""$')
-_SELECTOR = re.compile(r'\[((?:[^\]"]|"(?:\\.|[^"\\])*")*)\]')
 _SHORTEST_SECRET = 4
 # The server cuts its warnings short at 4,096 characters.
 _WHOLE_WARNINGS = 3800
@@ -41,7 +41,8 @@ def causes(reply: Reply, data: Json, is_public: IsPublic) -> list[Cause]:
     listed = [mapping(cause) for cause in mapping(reply.body.get("details")).get("causes") or []]
     found = [_listed(cause, data) for cause in listed if "were not checked" not in str(cause.get("message"))]
     found = found or list(_of_apply(reply.message, data)) or [Cause((), _without_names(reply.message, data))]
-    scrubbed = {Cause(cause.path, _scrub(cause, data, is_public)) for cause in found}
+    long_texts = {text for text in _texts(data) if len(text) >= 2 * _SHORTEST_SECRET}
+    scrubbed = {Cause(cause.path, _scrub(cause, data, long_texts, is_public)) for cause in found}
     return sorted(scrubbed, key=lambda cause: (format_path(cause.path), cause.text))
 
 
@@ -52,37 +53,8 @@ def unknown_fields(reply: Reply, data: Json) -> list[FieldPath] | None:
     return [resolve(match[1], data) for match in map(_UNKNOWN_FIELD.search, reply.warnings) if match]
 
 
-def resolve(field: str, data: Any) -> FieldPath:
-    """The server does not quote keys, so only the object can say whether `a.b` is one key or two."""
-    path: FieldPath = ()
-    rest = field
-    while rest := rest.lstrip("."):
-        step, rest = _first_step(rest, value_at(data, path))
-        path = (*path, step)
-    return path
-
-
-def _first_step(text: str, value: Any) -> tuple[str | int, str]:
-    for key in sorted(mapping(value), key=len, reverse=True):
-        for written in (key, f"[{key}]"):
-            if key and text.startswith(written) and text[len(written) :][:1] in ("", ".", "["):
-                return key, text[len(written) :]
-    if selector := _SELECTOR.match(text):
-        return _item(selector[1], value), text[selector.end() :]
-    key = re.split(r"(?<=.)[.\[]", text, maxsplit=1)[0]
-    return key, text[len(key) :]
-
-
-def _item(selector: str, items: Any) -> str | int:
-    """An index, or the keys by which server-side apply names an item."""
-    if selector.isdecimal():
-        return int(selector)
-    keys = dict(re.findall(r'(\w*)=("(?:\\.|[^"\\])*"|[^,]*)', selector))
-    for index, item in enumerate(items if keys and isinstance(items, list) else []):
-        written = {key: json.dumps(mapping(item).get(key) if key else item, ensure_ascii=False) for key in keys}
-        if all(written[key] in (value, "null") for key, value in keys.items()):
-            return index
-    return 0 if keys else selector
+def is_conversion_failure(reply: Reply) -> bool:
+    return reply.status == 500 and "conversion webhook" in reply.message
 
 
 def _listed(cause: Json, data: Json) -> Cause:
@@ -118,12 +90,14 @@ def _without_names(message: str, data: Json) -> str:
     return re.sub(r" ?\(?seatrial-\d+/[^)]*\)?", "", message).replace(f' "{value_at(data, ("metadata", "name"))}"', "")
 
 
-def _scrub(cause: Cause, data: Json, is_public: IsPublic) -> str:
-    """A CEL rule can build its message from any value at or below its field."""
+def _scrub(cause: Cause, data: Json, long_texts: set[str], is_public: IsPublic) -> str:
+    """A CEL rule or a webhook can put any value into a message. Short ones from elsewhere are likelier to be words."""
     text = cause.text
-    for value in sorted(set(_texts(value_at(data, cause.path))), key=len, reverse=True):
+    values = {value for value in _texts(value_at(data, cause.path)) if len(value) >= _SHORTEST_SECRET}
+    values |= {value for value in long_texts if value[:_SHORTEST_SECRET] in text}
+    for value in sorted(values, key=lambda value: (-len(value), value)):
         for form in (value, json.dumps(value, ensure_ascii=False)[1:-1]):
-            if len(value) >= _SHORTEST_SECRET and form in text and not is_public(value):
+            if form in text and not is_public(value):
                 text = re.sub(rf"(?<![A-Za-z]){re.escape(form)}(?![A-Za-z])", "...", text)
     return shorten(" ".join(text.split()), 400)
 

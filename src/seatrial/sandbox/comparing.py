@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from seatrial.kube.reply import Reply
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json
 from seatrial.model.findings import Rule
@@ -9,7 +10,7 @@ from seatrial.model.loss import lost, replaced
 from seatrial.model.paths import ANY, FieldPath, value_at
 from seatrial.model.rules.objects import DEFAULT_CHANGES, LOSES_FIELD, VALUE_CHANGES
 from seatrial.model.text import literal
-from seatrial.sandbox.causes import Cause
+from seatrial.sandbox.causes import Cause, is_conversion_failure
 from seatrial.sandbox.trial import Trial
 from seatrial.sandbox.verdict import Verdict
 from seatrial.schema.cel_reading import node_at
@@ -17,6 +18,10 @@ from seatrial.schema.cel_reading import node_at
 
 def refusals(rule: Rule, what: str, causes: Iterable[Cause], fix: str = "") -> list[Verdict]:
     return [Verdict(rule, f"{what}: {cause.text}", cause.path, fix, cause.text) for cause in causes]
+
+
+def fix_for(reply: Reply) -> str:
+    return "Report it to the authors of the webhook." if is_conversion_failure(reply) else ""
 
 
 def loss(manifest: Json, path: FieldPath, message: str) -> Verdict:

@@ -8,10 +8,10 @@ from seatrial.model.loss import lost, replaced
 from seatrial.model.ownership import version_of
 from seatrial.model.paths import FieldPath, has, overlaps, value_at
 from seatrial.model.rules import objects as rules
-from seatrial.sandbox.baseline import Baseline, is_conversion_failure
+from seatrial.sandbox.baseline import Baseline
 from seatrial.sandbox.causes import unknown_fields
-from seatrial.sandbox.comparing import changed_default, loss, lost_in_storage, refusals
-from seatrial.sandbox.specimen import Slot
+from seatrial.sandbox.comparing import changed_default, fix_for, loss, lost_in_storage, refusals
+from seatrial.sandbox.round_trips import round_trips
 from seatrial.sandbox.trial import Trial
 from seatrial.sandbox.verdict import Verdict
 
@@ -36,7 +36,7 @@ async def create_again(trial: Trial, manifest: Json, namespace: str | None, take
     creation = Creation(unknown=unknown_fields(reply, manifest) or [])
     message = f"The new {version} has no such field, so it is dropped from the manifest."
     creation.verdicts += [loss(manifest, path, message) for path in creation.unknown]
-    fix = "Report it to the authors of the webhook." if is_conversion_failure(reply) else ""
+    fix = fix_for(reply)
     creation.verdicts += refusals(rules.INVALID, "It could not be created again", trial.causes(reply, manifest), fix)
     if not reply.ok:
         return creation
@@ -53,8 +53,7 @@ async def create_again(trial: Trial, manifest: Json, namespace: str | None, take
         message = lost_in_storage(trial)
     creation.verdicts += [loss(manifest, path, message) for path in lost(sent, creation.state)]
     if travels:
-        creation.verdicts += _changed_values(sent, creation.state, trial.new.storage_version)
-        creation.verdicts += await _round_trips(trial, slot, version, creation.state)
+        creation.verdicts += await round_trips(trial, slot, sent, creation.state)
     return creation
 
 
@@ -63,14 +62,15 @@ def news(trial: Trial, manifest: Json, creation: Creation, baseline: Baseline) -
     before = baseline.state
     # Where the webhook also stored the old state, what that lacks may be the webhook's doing.
     by_webhook = bool(trial.relay and trial.old and trial.old.has_webhook)
-    for verdict in creation.verdicts:
-        path = verdict.path
+
+    def was_kept(path: FieldPath) -> bool:
+        is_null = value_at(manifest, path) is None
+        if has(before, path) and (not is_null or value_at(before, path) is None):
+            return True
         was_known = baseline.unknown is not None and not any(overlaps(path, old) for old in baseline.unknown)
-        was_dropped_here = was_known and (
-            path in creation.unknown or (by_webhook and value_at(manifest, path) is not None)
-        )
-        if verdict.rule is not rules.LOSES_FIELD or has(before, path) or was_dropped_here:
-            yield verdict
+        return was_known and (path in creation.unknown or (by_webhook and not is_null))
+
+    yield from (one for one in creation.verdicts if one.rule is not rules.LOSES_FIELD or was_kept(one.path))
     if creation.state is not None:
         yield from _other_defaults(trial, manifest, before, creation.state)
 
@@ -80,38 +80,10 @@ def _other_defaults(trial: Trial, manifest: Json, before: Json, after: Json) -> 
     if "status" not in before or "status" not in after:
         before, after = _without_status(before), _without_status(after)
     version = version_of(manifest)
-    dropped = [path for path in lost(before, after) if not has(manifest, path)]
+    dropped = [path for path in lost(before, after) if value_at(manifest, path) is None]
     for path in (*dropped, *lost(after, before), *replaced(before, after)):
         yield changed_default(trial, version, path)
 
 
 def _without_status(data: Json) -> Json:
     return {key: value for key, value in data.items() if key != "status"}
-
-
-async def _round_trips(trial: Trial, slot: Slot, version: str, state: Json) -> list[Verdict]:
-    """A client of each other version reads the object and writes it back."""
-    assert trial.new
-    verdicts = []
-    for other in trial.new.served_versions:
-        if other != version:
-            reply = await slot.label(other)
-            reply = await slot.read(version) if reply.ok else reply
-            what = f"It cannot be written as {other}"
-            verdicts += refusals(
-                rules.REFUSED_AT_STORAGE_VERSION if reply.status == 422 else rules.STUCK,
-                what,
-                trial.causes(reply, state),
-            )
-            if reply.ok:
-                message = f"It does not come back once a client has written the object as {other}."
-                verdicts += [loss(state, path, message) for path in lost(state, reply.body)]
-                verdicts += _changed_values(state, reply.body, other)
-                state = reply.body
-    return verdicts
-
-
-def _changed_values(before: Json, after: Json, other: str) -> list[Verdict]:
-    message = f"It comes back different from the conversion to {other}."
-    changed = [path for path in replaced(before, after) if value_at(before, path) is not None]
-    return [Verdict(rules.VALUE_CHANGES, message, path) for path in changed]

@@ -13,6 +13,8 @@ from seatrial.sandbox.session import Sandbox
 from seatrial.sandbox.specimen import Slot
 from seatrial.schema import nodes
 
+LABEL = "seatrial-rule-"
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -39,21 +41,23 @@ class Side:
         await install.restore(sandbox, renamed)
         return cls(sandbox, replace(crd, data=renamed))
 
-    async def create(self, content: Json, version: str) -> Answer:
-        """Status, where it is a subresource, is written afterwards as an operator would."""
+    async def create(self, content: Json, version: str, is_updated: bool = False) -> Answer:
+        """Status, where it is a subresource, is written afterwards. An object that `is_updated` then gets a label."""
         manifest = content | {"apiVersion": f"{self.crd.group}/{version}", "kind": self.crd.kind}
         slot = Slot(self.sandbox, self.crd, self.sandbox.unique_name(), str(metadata_of(manifest).get("name")))
         has_status = "status" in manifest and "status" in self.crd.subresources(version)
-        reply = created = await slot.create(manifest, is_dry_run=not has_status)
+        reply = created = await slot.create(manifest, is_dry_run=not (has_status or is_updated))
         if has_status and created.ok:
             reply = await slot.replace_status(created.body | {"status": manifest["status"]})
+        if is_updated and reply.ok:
+            reply = await slot.label(version, is_dry_run=True)
         found = causes(reply, manifest, is_public=lambda _: True)
         return Answer(found, unknown_fields(created, manifest) or [], reply.body if reply.ok else {})
 
 
 def label_of(rule: str) -> str:
     """Is in the text of each refusal that this CEL rule causes."""
-    return f"rule-{hashlib.sha256(rule.encode()).hexdigest()[:16]}"
+    return f"{LABEL}{hashlib.sha256(rule.encode()).hexdigest()[:16]}"
 
 
 def _labelled(version: Json) -> Json:

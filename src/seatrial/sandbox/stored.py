@@ -10,9 +10,9 @@ from seatrial.model.ownership import managed_entries, version_of
 from seatrial.model.paths import FieldPath, has
 from seatrial.model.rules import objects as rules
 from seatrial.model.text import listing
-from seatrial.sandbox.baseline import Baseline, applied_manifest, is_conversion_failure, keeps_ownership
+from seatrial.sandbox.baseline import Baseline, applied_manifest, keeps_ownership
 from seatrial.sandbox.causes import Cause
-from seatrial.sandbox.comparing import changed_defaults, loss, lost_in_storage, refusals
+from seatrial.sandbox.comparing import changed_defaults, fix_for, loss, lost_in_storage, refusals
 from seatrial.sandbox.specimen import Specimen
 from seatrial.sandbox.trial import Trial
 from seatrial.sandbox.verdict import Verdict
@@ -35,7 +35,7 @@ class StoredObject:
             return
         read = await self._slot.read(self._via)
         if causes := self._causes(read):
-            yield Verdict(rules.STUCK, f"It can no longer be read: {causes[0].text}", fix=_fix_for(read))
+            yield Verdict(rules.STUCK, f"It can no longer be read: {causes[0].text}", fix=fix_for(read))
             return
         for verdict in [] if self._is_reshaped else self._on_read(read.body):
             yield verdict
@@ -90,7 +90,7 @@ class StoredObject:
         of_status = await self._status_refusals()
         reply = await self._slot.label(self._via)
         stuck = self._new_causes(reply)
-        verdicts = refusals(rules.STUCK, "Even a label or finalizer change is refused", stuck, _fix_for(reply))
+        verdicts = refusals(rules.STUCK, "Even a label or finalizer change is refused", stuck, fix_for(reply))
         only_status = [cause for cause in of_status if cause not in stuck]
         verdicts += refusals(rules.STUCK, "Every write of its status is refused", only_status)
         if not reply.ok:
@@ -122,7 +122,3 @@ class StoredObject:
 
 def version_to_use(new: Crd, version: str) -> str:
     return version if version in new.served_versions else next(iter(new.served_versions), version)
-
-
-def _fix_for(reply: Reply) -> str:
-    return "Report it to the authors of the webhook." if is_conversion_failure(reply) else ""

@@ -5,34 +5,22 @@ at are drawn at random. The search gives a new seed to whichever node the server
 """
 
 import itertools
-import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seatrial.model.document import Json, mapping
 from seatrial.model.paths import ANY, FieldPath, Step
 from seatrial.schema import bounds, nodes
-from seatrial.schema.bounds import Range
-from seatrial.schema.examples import scalars
+from seatrial.schema.examples import drawing, scalars
 from seatrial.schema.examples.hints import Hints
-from seatrial.schema.formats import EXAMPLES
+from seatrial.schema.examples.spots import Spot
 
 ANY_VALUE: Any = object()
 LEFT_OUT: Any = object()
 MOST_MEMBERS = 1100
-_WORTH_A_TRY = (
-    "",
-    "0s",
-    "1s",
-    "1000h",
-    "1Gi",
-    "0",
-    "100%",
-    "*",
-    *(EXAMPLES[n] for n in ("ipv4", "ipv6", "cidr", "uri")),
-)
+_SOME_RESOURCE = {"apiVersion": "v1", "kind": "ConfigMap"}
 
 
 @dataclass
@@ -42,26 +30,6 @@ class Plan:
     # The rules and combinations to be broken at the target.
     focus: Json = field(default_factory=dict)
     seeds: dict[FieldPath, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Spot:
-    """`other` is the same field in the new schema, which a value had better fit too, to show one fault alone."""
-
-    node: Json
-    other: Json
-    path: FieldPath = ()
-    is_on_the_way: bool = False
-    # Which of several items this is part of, since they may have to differ.
-    index: int = 0
-    chance: random.Random | None = None
-    hints: Hints | None = None
-
-    def child(self, step: Step, node: Json, other: Json | None, is_on_the_way: bool, index: int) -> "Spot":
-        return Spot(node, other or {}, (*self.path, step), is_on_the_way, index, self.chance, self.hints)
-
-    def is_hinted(self, *steps: Step) -> bool:
-        return self.hints is not None and self.path + steps in self.hints
 
 
 def build(old: Json, new: Json, plan: Plan) -> Json:
@@ -102,7 +70,7 @@ class _Builder:
         for path, constants in spot.hints.constants.items() if spot.hints else ():
             hints.mention(path, constants)
         chance = random.Random(f"{spot.path} {spot.index} {self._plan.seeds[spot.path]}")
-        return Spot(spot.node, spot.other, spot.path, spot.is_on_the_way, spot.index, chance, hints)
+        return replace(spot, chance=chance, hints=hints)
 
     def _mapping(self, spot: Spot, step: Step | None) -> Json:
         node, result = spot.node, {}
@@ -116,40 +84,22 @@ class _Builder:
             if (value := self.value(below)) is not LEFT_OUT:
                 result[name] = value
         if node.get(nodes.EMBEDDED) and spot.path:
-            return {"apiVersion": "v1", "kind": "ConfigMap"} | {
-                k: v for k, v in result.items() if k == step or k not in _TYPE
-            }
+            result |= {key: value for key, value in _SOME_RESOURCE.items() if key != step}
         return result
 
     def _list(self, spot: Spot, step: Step | None) -> list[Any]:
         limits, chance = bounds.declared(spot.node, "array"), spot.chance
         size = max(limits.low, bounds.declared(spot.other, "array").low, step is not None)
         if chance and spot.is_hinted():
-            size = max(limits.low, step is not None, min(limits.high, _drawn_size(spot, chance)))
+            size = max(limits.low, step is not None, min(limits.high, drawing.size(spot, chance)))
         keys = [str(key) for key in nodes.sequence(spot.node.get(nodes.LIST_KEYS))]
         item = nodes.items(spot.node)
         item = item | {"required": [*nodes.required(item), *keys]} if size > 1 and keys else item
         members: list[Any] = []
         for index in range(int(min(size, MOST_MEMBERS))):
             member = self.value(spot.child(ANY, item, nodes.items(spot.other), step is not None and not index, index))
-            members.append(_resembling(members[-1], member, chance) if chance and members else member)
+            members.append(drawing.resembling(members[-1], member, chance) if chance and members else member)
         return members
-
-
-def _resembling(previous: Any, member: Any, chance: random.Random) -> Any:
-    """Rules on lists are mostly about items that are the same, or nearly."""
-    if chance.random() < 0.4:
-        return member
-    if not (isinstance(previous, dict) and isinstance(member, dict)):
-        return previous
-    differing = [key for key in previous | member if member.get(key) != previous.get(key)]
-    taken = chance.sample(differing, min(chance.randint(0, 2), len(differing)))
-    return {key: value for key, value in previous.items() if key not in taken} | {
-        key: member[key] for key in taken if key in member
-    }
-
-
-_TYPE = ("apiVersion", "kind")
 
 
 def _field_names(spot: Spot, step: Step | None) -> list[str]:
@@ -164,17 +114,10 @@ def _field_names(spot: Spot, step: Step | None) -> list[str]:
     spare: Iterator[str] = itertools.chain(declared, spare_keys(node) if is_open else ())
     size = bounds.declared(node, "object").low
     if chance and spot.is_hinted() and "additionalProperties" in node:
-        hinted = [path[-1] for path in spot.hints.constants if path[:-1] == spot.path] if spot.hints else []
-        odd = [
-            key
-            for key in (*hinted, *_drawn_texts(spot.child(ANY, {}, {}, False, 0), chance), *_constants(spot))
-            if isinstance(key, str)
-        ]
-        spare = itertools.chain(chance.sample(odd, min(len(odd), 2)), spare)
-        size = max(size, _drawn_size(spot, chance))
-    names += itertools.islice(
-        (name for name in spare if name not in names), max(int(min(size, MOST_MEMBERS)) - len(names), 0)
-    )
+        spare = itertools.chain(drawing.keys(spot, chance), spare)
+        size = max(size, drawing.size(spot, chance))
+    missing = max(int(min(size, MOST_MEMBERS)) - len(names), 0)
+    names += itertools.islice((name for name in spare if name not in names), missing)
     return list(dict.fromkeys([*names, next(spare_keys(node))] if step is ANY else names))
 
 
@@ -195,7 +138,7 @@ def _with_a_branch(spot: Spot) -> Spot:
         checked = {name: nodes.fields(node).get(name, {}) | child for name, child in nodes.fields(branch).items()}
         both = {"required": nodes.required(node) + nodes.required(branch), "properties": nodes.fields(node) | checked}
         node = node | branch | (both if "required" in branch or checked else {})
-    return Spot(node, spot.other, spot.path, spot.is_on_the_way, spot.index, spot.chance, spot.hints)
+    return replace(spot, node=node)
 
 
 def _discriminated(node: Json, siblings: list[str], chance: random.Random | None) -> Json:
@@ -208,7 +151,7 @@ def _discriminated(node: Json, siblings: list[str], chance: random.Random | None
 def _scalar(spot: Spot, kind: str) -> Any:
     node, chance = spot.node, spot.chance
     if chance and spot.is_hinted():
-        drawn = [value for value in _drawn_values(spot, chance) if scalars.allows(node, value)]
+        drawn = [value for value in drawing.scalars(spot, chance) if scalars.allows(node, value)]
         if drawn and chance.random() < 0.75:
             return chance.choice(drawn)
         return chance.choice(list(itertools.islice(scalars.samples(node, kind), 12 if "enum" in node else 2)) or [""])
@@ -217,35 +160,3 @@ def _scalar(spot: Spot, kind: str) -> Any:
     if found and not scalars.allows(spot.other, found[0]):
         found = [v for v in itertools.islice(scalars.samples(spot.other), 20) if scalars.allows(node, v)] or found
     return found[spot.index % len(found)] if found else ""
-
-
-def _constants(spot: Spot) -> list[Any]:
-    return spot.hints.constants.get(spot.path, []) if spot.hints else []
-
-
-def _drawn_size(spot: Spot, chance: random.Random) -> int:
-    named = [int(one) + step for one in _constants(spot) if type(one) is int and one >= 0 for step in (0, 1)]
-    return chance.choice(named if named and chance.random() < 0.4 else (0, 1, 1, 1, 2, 2, 3))
-
-
-def _drawn_values(spot: Spot, chance: random.Random) -> list[Any]:
-    constants = _constants(spot)
-    if "enum" in spot.node:
-        return constants
-    numbers = [one + step for one in constants if type(one) in (int, float) for step in (-1, 0, 1)]
-    if "string" not in nodes.types(spot.node):
-        return numbers or [0, 1, 2, 100, -1]
-    return _drawn_texts(spot, chance) + (numbers or [0, 1] if "integer" in nodes.types(spot.node) else [])
-
-
-def _drawn_texts(spot: Spot, chance: random.Random) -> list[str]:
-    constants, anywhere = _constants(spot), Range(1, math.inf)
-    written = [one for one in constants if isinstance(one, str)]
-    if chance.random() < 0.3:
-        written = [form for one in written for form in (f"a{one}", f"{one}a", f"/{one}", f"a{one}a")]
-    for length in (one for one in constants if type(one) is int):
-        written += scalars.text_within(spot.node, Range(length + chance.choice((-1, 1)), math.inf))
-    for pattern in spot.hints.patterns.get(spot.path, []) if spot.hints else []:
-        written += scalars.text_within(spot.node, anywhere, also=(pattern,))
-        written += scalars.text_within(spot.node, anywhere, avoiding=pattern)
-    return written if written and chance.random() < 0.8 else [*written, *_WORTH_A_TRY]
