@@ -7,6 +7,7 @@ from seatrial.model.progress import Progress
 from seatrial.programs import conda
 
 PACKAGES = {
+    "etcd": "etcd",
     "etcdctl": "etcd",
     "flux": "flux",
     "helm": "kubernetes-helm",
