@@ -12,7 +12,7 @@ from seatrial.sources.release import release_from_files
 from seatrial.sources.spec import SourceOptions, parse_source, source_in_file
 from tests.sources.support import NEW, OLD, lay_out, objects_in, path_with, places, widget
 from tests.support.command import seatrial
-from tests.support.crds import STRING, obj, simple_crd
+from tests.support.crds import STRING, manifest, obj, simple_crd
 from tests.support.tools import tool
 from tests.support.web import Files, Registry, serving
 
@@ -161,3 +161,14 @@ def test_a_chart_comes_from_a_registry_by_version_or_digest(archives):
         assert [content(f"helm:{address}/widgets@{version}") for version in ("2.0.0", digest)] == [NEW, OLD]
         with pytest.raises(SeatrialError, match="not found"):
             content(f"helm:{address}/widgets@3.0.0")
+
+
+def test_conversion_rules_do_not_hide_that_helm_deletes_an_objects_crd():
+    both = {"templates/gadgets.yaml": GADGETS}
+    old, new = chart("old", {"templates/a.yaml": OLD} | both), chart("new", {"crds/a.yaml": OLD} | both)
+    steps = [{"set": {"path": 'metadata.labels["seen"]', "value": "'yes'"}}]
+    rule = {"kind": "Widget", "from": "example.com/v1", "to": "example.com/v1", "steps": steps}
+    rules = {"apiVersion": "seatrial.dev/v1", "kind": "Conversion", "rules": [rule]}
+    lay_out({"rules.yaml": rules, "one.yaml": manifest({})})
+    report = seatrial("check", old, new, "--resources=one.yaml", "--conversion=rules.yaml", "-o", "json").json()
+    assert [one["rule"] for one in report["findings"] if "object" in one] == ["object-unserved"]

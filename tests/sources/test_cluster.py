@@ -120,3 +120,17 @@ def test_what_diff_foretells_of_an_installed_chart_is_what_helm_upgrade_does(clu
     subprocess.run([*helm, "upgrade", "sources", "./new"], check=True, capture_output=True)
     after = cluster.request("GET", address)
     assert after.status == 404 or "deletionTimestamp" in after.body["metadata"]
+
+
+def test_helm_neither_deletes_another_releases_crd_nor_adopts_one_that_it_does_not_own(cluster):
+    own, others, unowned = (simple_crd(SPEC, group="shared.sources.test", kind=kind) for kind in ("A", "B", "C"))
+    described = "apiVersion: v2\nname: widgets\nversion: 1.0.0\n"
+    lay_out({"new/Chart.yaml": described, "new/templates/a.yaml": own, "new/templates/c.yaml": unowned})
+    helm = [tool("helm"), f"--kubeconfig={cluster.kubeconfig}"]
+    for name, definition in (("own", own), ("others", others)):
+        lay_out({f"{name}/Chart.yaml": described, f"{name}/templates/a.yaml": definition})
+        subprocess.run([*helm, "install", name, f"./{name}"], check=True, capture_output=True)
+    cluster.install(unowned)
+    of_helm = {pair for pair in found_rules(diff(cluster, "helm:new")) if pair[0].startswith("helm-")}
+    assert of_helm == {("helm-cannot-adopt-crd", "cs.shared.sources.test")}
+    assert subprocess.run([*helm, "upgrade", "own", "./new"], capture_output=True).returncode

@@ -127,7 +127,7 @@ class Docket:
         if baseline.refusals:
             return _refused_before(specimen.manifest, baseline)
         if subject.is_converted:
-            return []
+            return self._evidence.despite_conversion if self._evidence else []
         if self._successor and trial.refusal and trial.outcome is Outcome.NOT_INSTALLED:
             message = "The server refuses its new CRD on an empty cluster too, so nothing would serve it."
             return [Verdict(rules.UNSERVED, message, ("kind",), "See the finding about the CRD.")]

@@ -8,12 +8,12 @@ from seatrial.model.ownership import owner_versions, version_of
 from seatrial.model.paths import find
 from seatrial.model.release import Release
 from seatrial.model.rules import objects as rules
+from seatrial.model.rules.crds import HELM_DELETES_CRD
 from seatrial.model.text import listing
 from seatrial.sandbox.verdict import Verdict
 from seatrial.schema.claims import Effect
 from seatrial.schema.deprecation import concerns
 from seatrial.schema.difference import Difference
-from seatrial.schema.helm import is_deleted_by_helm
 from seatrial.schema.releases import namesake
 from seatrial.sources.objects import Role
 
@@ -21,7 +21,10 @@ from seatrial.sources.objects import Role
 class Evidence:
     def __init__(self, old: Crd, release: Release, differences: Sequence[Difference], runs_webhook: bool) -> None:
         self._old, self._new, self._runs_webhook = old, release.crds.get(old.name), runs_webhook
-        self._gone = _why_gone(old, release)
+        is_deleted = any(one.finding.rule == HELM_DELETES_CRD.name for one in differences)
+        self._gone = _why_gone(old, release, is_deleted)
+        # No conversion saves an object whose CRD is deleted.
+        self.despite_conversion = [self._gone] if self._gone and is_deleted else []
         self._deprecations = [one for one in differences if one.effect is Effect.DEPRECATES]
 
     def verdicts(self, data: Json, role: Role) -> list[Verdict]:
@@ -66,9 +69,9 @@ _NO_SHARED_VERSION = (
 )
 
 
-def _why_gone(old: Crd, release: Release) -> Verdict | None:
+def _why_gone(old: Crd, release: Release, is_deleted_by_helm: bool) -> Verdict | None:
     new = release.crds.get(old.name)
-    if is_deleted_by_helm(old, release):
+    if is_deleted_by_helm:
         message = "Its CRD leaves the chart's templates, so `helm upgrade` deletes the CRD and this object with it."
         fix = f"Before you upgrade: kubectl annotate crd {old.name} helm.sh/resource-policy=keep"
     elif new is None and (successor := namesake(old, release)):

@@ -12,7 +12,7 @@ from seatrial.schema.difference import Difference
 
 def helm_traps(old: Release, new: Release) -> Iterator[Difference]:
     for name, before in old.crds.items():
-        if is_deleted_by_helm(before, new):
+        if _is_deleted(before, old, new):
             message = "It leaves the chart's templates, so `helm upgrade` deletes it with all of its objects."
             finding = HELM_DELETES_CRD.finding(message, crd=name, location=new.crds.get(name, before).origin.start)
             yield Difference(finding, Effect.UNSERVES)
@@ -22,18 +22,30 @@ def helm_traps(old: Release, new: Release) -> Iterator[Difference]:
         if after.delivery is Delivery.CRDS_FOLDER and (installed is None or _content(installed) != _content(after)):
             message = "It is new or changed, and lies in the chart's crds/ folder, which `helm upgrade` ignores."
             yield Difference(HELM_SKIPS_CRD.finding(message, **about))
-        elif after.delivery is Delivery.TEMPLATE and installed and installed.delivery is Delivery.CRDS_FOLDER:
-            message = (
-                "It moves from crds/ into the templates, and `helm upgrade` refuses what the release does not own."
-            )
+        elif after.delivery is Delivery.TEMPLATE and installed and _is_unowned(installed):
+            message = "The chart's templates now hold it, and `helm upgrade` refuses what the release does not own."
             yield Difference(HELM_CANNOT_ADOPT_CRD.finding(message, **about))
 
 
-def is_deleted_by_helm(installed: Crd, new: Release) -> bool:
+def _is_deleted(installed: Crd, old: Release, new: Release) -> bool:
     successor = new.crds.get(installed.name)
     leaves = new.is_chart and (successor is None or successor.delivery is not Delivery.TEMPLATE)
     is_kept = installed.annotations.get("helm.sh/resource-policy") == "keep"
-    return installed.delivery is Delivery.TEMPLATE and leaves and not is_kept
+    return installed.delivery is Delivery.TEMPLATE and leaves and not is_kept and _may_share(installed, old, new)
+
+
+def _is_unowned(installed: Crd) -> bool:
+    return installed.delivery is Delivery.CRDS_FOLDER or (installed.is_live and installed.delivery is Delivery.UNKNOWN)
+
+
+def _may_share(installed: Crd, old: Release, new: Release) -> bool:
+    """Two releases can share an API group. The one being upgraded owns the CRDs that the new chart still has."""
+    upgraded = {_release_of(crd) for name, crd in old.crds.items() if name in new.crds} - {(None, None)}
+    return not upgraded or _release_of(installed) in {*upgraded, (None, None)}
+
+
+def _release_of(crd: Crd) -> tuple[str | None, str | None]:
+    return crd.annotations.get("meta.helm.sh/release-namespace"), crd.annotations.get("meta.helm.sh/release-name")
 
 
 def _content(crd: Crd) -> object:

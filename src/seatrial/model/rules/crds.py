@@ -92,7 +92,7 @@ HELM_DELETES_CRD = Rule(
 HELM_CANNOT_ADOPT_CRD = Rule(
     "helm-cannot-adopt-crd",
     Severity.WARNING,
-    "The CRD moves from the chart's crds/ folder into its templates. The release does not own the installed CRD, so "
-    "`helm upgrade` stops.",
+    "The chart's templates hold a CRD that was installed from crds/ or by another tool. The release does not own it, "
+    "so `helm upgrade` stops.",
     "Upgrade with --take-ownership, or first give the CRD the release's ownership label and annotations.",
 )
