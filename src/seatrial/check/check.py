@@ -42,7 +42,7 @@ class CheckOptions:
 async def check(
     old: Release,
     new: Release,
-    resources: Sequence[Source],
+    resources: Sequence[Source] | AsyncGenerator[Found, None],
     reading: SourceOptions | None = None,
     options: CheckOptions | None = None,
     progress: Progress | None = None,
@@ -61,7 +61,8 @@ async def check(
             own = [one for one in differences if one.finding.crd == name]
             dockets[name] = Docket(trial, new, own, options.is_exhaustive)
         conversions = Conversions(options.conversion, dockets)
-        stream = await stack.enter_async_context(contextlib.aclosing(_objects(old, new, resources, reading, scan)))
+        stream = _objects(old, new, resources, reading, scan) if isinstance(resources, Sequence) else resources
+        await stack.enter_async_context(contextlib.aclosing(stream))
         async for found in stream:
             objects += found.role in (Role.MANIFEST, Role.LIVE)
             await conversions.add(found.document.data, Place.of(found, options.grouping), dockets[found.crd.name])

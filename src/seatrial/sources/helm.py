@@ -21,6 +21,7 @@ def render_chart(source: Source, options: SourceOptions) -> Iterator[tuple[Docum
     flags += [f"--set={assignment}" for assignment in source.values.assignments]
     flags += [f"--api-versions={version}" for version in options.api_versions]
     flags += [f"--kube-version={options.kube_version}"] if options.kube_version else []
+    flags += [f"--namespace={options.release[0]}", f"--name-template={options.release[1]}"] if options.release else []
     with tempfile.TemporaryDirectory(prefix="seatrial-chart-") as scratch:
         chart = fetch_chart(source, Path(scratch))
         # Files in crds/ often carry `# Source:` comments of their own, so only a second run tells the two apart.

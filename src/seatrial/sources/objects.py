@@ -58,7 +58,7 @@ async def read_objects(
             if _is_unreadable_to_kubectl(document, scan):
                 continue
             is_dump = {"uid", "resourceVersion"} <= metadata_of(document.data).keys()
-            for found in _live(document, crd) if is_dump else [Found(document, crd, Role.MANIFEST)]:
+            for found in sights_of(document, crd) if is_dump else [Found(document, crd, Role.MANIFEST)]:
                 yield found
         if not anything and not any(part.kinds for part in scan.unrendered[unrendered_before:]):
             raise SeatrialError(f"no Kubernetes objects found in {source}")
@@ -76,7 +76,7 @@ async def _from_cluster(source: Source, crds: Sequence[Crd], options: SourceOpti
         for name, live in installed.items():
             async for document, is_view in cluster.read_objects(client, live, known[name], options.cluster.namespace):
                 for found in (
-                    [Found(document, known[name], Role.OWNER_VIEW)] if is_view else _live(document, known[name])
+                    [Found(document, known[name], Role.OWNER_VIEW)] if is_view else sights_of(document, known[name])
                 ):
                     yield found
 
@@ -104,7 +104,8 @@ def _is_unreadable_to_kubectl(document: Document, scan: Scan) -> bool:
     return line is not None
 
 
-def _live(document: Document, crd: Crd) -> Iterator[Found]:
+def sights_of(document: Document, crd: Crd) -> Iterator[Found]:
+    """Of a live object."""
     yield Found(document, crd, Role.LIVE)
     if manifest := last_applied(document.data):
         live = metadata_of(document.data)

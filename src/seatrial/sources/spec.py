@@ -53,6 +53,8 @@ class SourceOptions:
     # What a chart is told about the cluster that it is rendered for.
     kube_version: str | None = None
     api_versions: tuple[str, ...] = ()
+    # The namespace and the name of the Helm release.
+    release: tuple[str, str] | None = None
 
 
 def parse_source(text: str, values: ChartValues | None = None) -> Source:

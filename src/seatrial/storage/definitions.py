@@ -26,7 +26,7 @@ async def crd_names(client: Client) -> list[str]:
 
 async def read_crd(client: Client, name: str) -> Crd | None:
     reply = await client.request("GET", CRDS.path(name=name))
-    return None if reply.status == 404 else _crd(client, reply.require(f"read the CRD {name}"))
+    return None if reply.status == 404 else as_crd(client, reply.require(f"read the CRD {name}"))
 
 
 async def reread(client: Client, crd: Crd) -> Crd:
@@ -57,11 +57,11 @@ async def edit_crd(
         patch = change(crd)
         reply = await _patch(client, crd, patch, subresource)
         if reply.status not in _CONFLICTS:
-            return await _give_back(client, _crd(client, reply.require(doing)), managed_entries(crd.data))
+            return await give_back(client, as_crd(client, reply.require(doing)), managed_entries(crd.data))
         # A write whose answer was lost conflicts with itself when it is sent again.
         now = await read_crd(client, crd.name)
         if now and "spec" in patch and now.spec["versions"] == patch["spec"]["versions"]:
-            return await _give_back(client, now, managed_entries(crd.data))
+            return await give_back(client, now, managed_entries(crd.data))
     raise SeatrialError(f"could not {doing}: something else keeps writing the CRD")
 
 
@@ -82,7 +82,7 @@ def lacking(crd: Crd, names: list[str]) -> Json:
     return with_versions([one for one in crd.spec["versions"] if one["name"] not in names])
 
 
-async def _give_back(client: Client, crd: Crd, before: list[Json]) -> Crd:
+async def give_back(client: Client, crd: Crd, before: list[Json]) -> Crd:
     """Our write took `spec.versions` from its owner, whose next server-side apply would then conflict with us."""
     for _ in range(_ATTEMPTS):
         entries = managed_entries(crd.data)
@@ -93,7 +93,7 @@ async def _give_back(client: Client, crd: Crd, before: list[Json]) -> Crd:
         kept = [entry for entry in before if not entry.get("subresource")] + status
         reply = await _patch(client, crd, setting([entry for entry in kept if not is_ours(entry)]))
         if reply.status not in _CONFLICTS:
-            return _crd(client, reply.body) if reply.ok else crd
+            return as_crd(client, reply.body) if reply.ok else crd
         crd = await reread(client, crd)
     return crd
 
@@ -110,5 +110,5 @@ async def _patch(client: Client, crd: Crd, patch: Json, subresource: str | None 
     )
 
 
-def _crd(client: Client, data: Json) -> Crd:
+def as_crd(client: Client, data: Json) -> Crd:
     return Crd.read(Document(data, Origin(Location(cluster=client.connection.name))))

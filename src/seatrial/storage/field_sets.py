@@ -20,7 +20,7 @@ def paths_in(fields: Json, prefix: Owned = ()) -> Iterator[Owned]:
         yield prefix
     for step, below in fields.items():
         if step != ".":
-            normal = step if step.startswith("f:") else _step(step[:2], orjson.loads(step[2:]))
+            normal = step if step.startswith("f:") else item_step(step[:2], orjson.loads(step[2:]))
             yield from paths_in(mapping(below), (*prefix, normal))
 
 
@@ -60,17 +60,23 @@ def leaves(value: Any, schema: Json, prefix: Owned = ()) -> Iterator[tuple[Owned
     elif value and isinstance(value, list) and list_type == "map":
         for item in map(mapping, value):
             keys = {name: item[name] for name in schema["x-kubernetes-list-map-keys"] if name in item}
-            yield (path := (*prefix, _step("k:", keys))), item, {}
+            yield (path := (*prefix, item_step("k:", keys))), item, {}
             yield from leaves(item, item_of(schema), path)
     elif value and isinstance(value, list) and list_type == "set":
         for item in value:
-            yield (*prefix, _step("v:", item)), item, {}
+            yield (*prefix, item_step("v:", item)), item, {}
     else:
         yield prefix, value, schema
 
 
 def keys_in(step: str) -> Json:
     return mapping(orjson.loads(step[2:])) if step.startswith("k:") else {}
+
+
+def with_list_items(path: Owned) -> set[Owned]:
+    """Whoever applies a field of a list's item also owns the item and its keys."""
+    items = [path[:length] for length, step in enumerate(path, 1) if step.startswith("k:")]
+    return {path, *items} | {(*item, f"f:{name}") for item in items for name in keys_in(item[-1])}
 
 
 def holding(path: Owned, value: Any) -> Json:
@@ -80,5 +86,5 @@ def holding(path: Owned, value: Any) -> Json:
     return mapping(value)
 
 
-def _step(prefix: str, value: Any) -> str:
+def item_step(prefix: str, value: Any) -> str:
     return prefix + orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()

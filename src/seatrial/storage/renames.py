@@ -17,7 +17,7 @@ from seatrial.model.document import Json, mapping
 from seatrial.model.ownership import managed_entries, version_of
 from seatrial.model.paths import FieldPath
 from seatrial.storage.editing import Editor
-from seatrial.storage.field_sets import Owned, as_field_path, holding, keys_in, leaves
+from seatrial.storage.field_sets import Owned, as_field_path, holding, leaves, with_list_items
 from seatrial.storage.relabelling import Relabeller, Split
 from seatrial.storage.shapes import schema_of
 
@@ -68,7 +68,7 @@ class RenameFinder:
             else:
                 owners = [index for index in renamed if names[index] in found]
             for index in owners:
-                renames.gains[index] |= _with_list_items(path)
+                renames.gains[index] |= with_list_items(path)
         return renames
 
     async def _owners(
@@ -108,12 +108,6 @@ def _name_in_conflicts(entry: Json) -> str:
 def _owns_item(split: Split, step: str) -> bool:
     """An apply cannot change the key of an item, so an item is followed by its key."""
     return any(path[-1] == step for path in split.undeclared)
-
-
-def _with_list_items(path: Owned) -> set[Owned]:
-    """Whoever applies a field of a list's item also owns the item and its keys."""
-    items = [path[:length] for length, step in enumerate(path, 1) if step.startswith("k:")]
-    return {path, *items} | {(*item, f"f:{name}") for item in items for name in keys_in(item[-1])}
 
 
 def _another(value: Any, schema: Json) -> Any:

@@ -71,8 +71,12 @@ async def _search(
 
 
 def _manifest(record: Json) -> str:
+    return str(decode_release(record).get("manifest") or "")
+
+
+def decode_release(record: Json) -> Json:
     packed = base64.b64decode(record["data"]["release"])
     if record["kind"] == "Secret":
         packed = base64.b64decode(packed)
     content = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(limits.FILE_BYTES) if packed[:2] == b"\x1f\x8b" else packed
-    return str(orjson.loads(content).get("manifest") or "")
+    return dict(orjson.loads(content))
