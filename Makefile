@@ -7,7 +7,7 @@ example: .venv/.installed
 	cd examples/widgets && { ../../$(BIN)/seatrial check old new --resources apps; test $$? -eq 1; }
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

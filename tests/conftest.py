@@ -22,6 +22,7 @@ def no_real_cluster(tmp_path_factory):
         for purpose in ("CONFIG", "CACHE", "DATA"):
             patch.setenv(f"HELM_{purpose}_HOME", str(home / f"helm-{purpose.lower()}"))
         patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+        patch.setenv("COLUMNS", "120")
         yield
 
 

@@ -394,7 +394,13 @@ HARMLESS = {
         severity="info",
     ),
     "null that a default replaced": of_field(
-        STRING | {"default": "x"}, STRING, None, "default-changed", "object-default-changes", severity="warning"
+        STRING | {"default": "x"},
+        STRING,
+        None,
+        "default-changed",
+        "object-default-changes",
+        "object-apply-fails",
+        severity="warning",
     ),
     "already stuck": of_field(cel(INTEGER, "self > oldSelf"), cel(INTEGER, "self > oldSelf") | {"title": "T"}, 1, None),
     "already unknown": of_field(PAIR, PAIR | {"description": "B."}, {"a": "x", "typo": "y"}, None),
