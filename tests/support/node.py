@@ -129,6 +129,11 @@ class Node(Cluster):
         environment = {"PATH": Path(sys.executable).parent, "PYTHONPATH": node_boot.CHECKOUT, "PYTHONUNBUFFERED": 1}
         self.load_image(name, {"/empty": b""} | (files or {}), [sys.executable, *arguments], environment | (env or {}))
 
+    def kill_container(self, pod):
+        """As a crash would: the pod stays, and the kubelet restarts its first container."""
+        identity = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+        self._isolation.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", identity)
+
     def _answer(self, path):
         with contextlib.suppress(UnreachableError):
             reply = self.request("GET", path, retries=NO_RETRIES)

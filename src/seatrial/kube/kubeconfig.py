@@ -71,6 +71,10 @@ def connect(options: ClusterOptions) -> Connection:
     )
 
 
+def context_names(options: ClusterOptions) -> list[str]:
+    return _Merged(_files(options)).names("context")
+
+
 def _parsed(address: str, what: str) -> SplitResult:
     with contextlib.suppress(ValueError):
         url = urlsplit(address)
@@ -102,6 +106,9 @@ class _Merged:
         for kind, entries in self._entries.items():
             for entry in map(mapping, config.get(f"{kind}s") or []):
                 entries.setdefault(str(entry.get("name")), _anchored(mapping(entry.get(kind)), folder))
+
+    def names(self, kind: str) -> list[str]:
+        return list(self._entries[kind])
 
     def entry(self, kind: str, name: str) -> Json:
         if name not in self._entries[kind]:

@@ -1,0 +1,1 @@
+"""Asks two authorization services the same requests. One module for each engine."""

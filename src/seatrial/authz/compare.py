@@ -1,0 +1,192 @@
+"""Asks two services the same requests, and keeps what differs."""
+
+import asyncio
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from seatrial.authz.decisions import ABSENT, Answer, Entry, Request
+from seatrial.authz.engine import Engine, Service
+from seatrial.model.findings import Rule
+from seatrial.model.progress import Progress
+from seatrial.model.rules import authz as rules
+
+_ASKED_AGAIN = 2
+# After this many calls in a row that nothing answered, the rest would only wait for their timeouts.
+_SILENT_CALLS = 100
+
+
+class Difference(NamedTuple):
+    rule: Rule
+    request: Request
+    baseline: Answer
+    candidate: Answer
+    # The baseline's other answer, if it is unstable.
+    again: Answer | None = None
+
+
+@dataclass
+class Comparison:
+    judged: int = 0
+    passed_over: Counter[str] = field(default_factory=Counter)
+    # One for each distinct request.
+    differences: list[Difference] = field(default_factory=list)
+    intended: list[Difference] = field(default_factory=list)
+    unmet: list[Difference] = field(default_factory=list)
+    baseline_answers: int = 0
+    baseline_allows: int = 0
+    candidate_answers: int = 0
+
+    def count(self, rule: Rule) -> int:
+        return sum(difference.rule is rule for difference in self.differences)
+
+
+def classify(baseline: Answer, candidate: Answer) -> Rule | None:
+    """None for a match. A permission that only the candidate's schema has is one that nobody held before."""
+    if candidate.error or (baseline.error and not baseline.is_unknown):
+        return rules.DECISION_FAILED
+    if baseline.allows != candidate.allows:
+        return rules.ACCESS_WIDENED if candidate.allows else rules.ACCESS_NARROWED
+    return None if baseline.text == candidate.text else rules.DECISION_CHANGED
+
+
+def is_intended(difference: Difference, expects: Sequence[Any]) -> bool:
+    """An `expect` that the baseline already gives says nothing about what else changed."""
+    if difference.rule in (rules.DECISION_FAILED, rules.DECISION_UNSTABLE) or not expects:
+        return False
+    baseline, candidate = difference.baseline, difference.candidate
+    # An undefined decision meets `false`, and a policy may still come to say so itself.
+    is_new = baseline.is_unknown or baseline.value is ABSENT
+    return all(candidate.meets(expect) and (is_new or not baseline.meets(expect)) for expect in expects)
+
+
+async def compare(
+    engine: Engine,
+    baseline: Service,
+    candidate: Service,
+    entries: Iterable[Entry],
+    concurrency: int,
+    progress: Progress | None = None,
+) -> Comparison:
+    run = _Run(baseline, candidate, progress or Progress())
+    await _for_each(engine.batches(run.requests(entries)), run.judge, concurrency)
+    return run.finish()
+
+
+async def _for_each(
+    batches: Iterator[Sequence[Request]], handle: Callable[[Sequence[Request]], Awaitable[None]], concurrency: int
+) -> None:
+    async def work() -> None:
+        for batch in batches:
+            await handle(batch)
+
+    workers = [asyncio.ensure_future(work()) for _ in range(concurrency)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
+
+
+class _Run:
+    def __init__(self, baseline: Service, candidate: Service, progress: Progress) -> None:
+        self._baseline, self._candidate, self._progress = baseline, candidate, progress
+        self._result, self._silent_calls = Comparison(), 0
+        # A log may hold a request without the `expect` that a later file gives it.
+        self._expects: dict[bytes, list[Any]] = defaultdict(list)
+        self._found: dict[tuple[bytes, str, bytes], Difference] = {}
+
+    def requests(self, entries: Iterable[Entry]) -> Iterator[Request]:
+        for entry in entries:
+            if not isinstance(entry, Request):
+                self._result.passed_over[entry.reason] += 1
+                continue
+            if entry.expect is not ABSENT:
+                self._expects[entry.key].append(entry.expect)
+            yield entry
+
+    async def judge(self, batch: Sequence[Request]) -> None:
+        result = self._result
+        if self._silent_calls >= _SILENT_CALLS:
+            result.passed_over["notAskedOfSilentService"] += len(batch)
+            return
+        before, after = await self._baseline.ask(batch), await self._candidate.ask(batch)
+        self._silent_calls = self._silent_calls + 1 if before[0].is_silent or after[0].is_silent else 0
+        differing = []
+        for request, old, new in zip(batch, before, after, strict=True):
+            result.baseline_answers += not old.error
+            result.baseline_allows += old.allows
+            result.candidate_answers += not new.error
+            if (rule := classify(old, new)) is rules.DECISION_FAILED:
+                self._keep(Difference(rule, request, old, new))
+            elif rule:
+                differing.append(Difference(rule, request, old, new))
+            elif request.expect is not ABSENT and not new.meets(request.expect):
+                self._keep(Difference(rules.EXPECTATION_UNMET, request, old, new))
+        if differing:
+            await self._confirm(differing)
+        result.judged += len(batch)
+        self._progress.advance(len(batch))
+
+    async def _confirm(self, differing: list[Difference]) -> None:
+        for _ in range(_ASKED_AGAIN):
+            answers = await self._baseline.ask([difference.request for difference in differing])
+            differing = [_confirmed(*pair) for pair in zip(differing, answers, strict=True)]
+        for difference in differing:
+            self._keep(difference)
+
+    def _keep(self, difference: Difference) -> None:
+        key = (difference.request.key, difference.rule.name, difference.candidate.text)
+        if key not in self._found or _place(difference) < _place(self._found[key]):
+            self._found[key] = difference
+
+    def finish(self) -> Comparison:
+        result = self._result
+        for difference in sorted(self._found.values(), key=_place):
+            if difference.rule is rules.EXPECTATION_UNMET:
+                result.unmet.append(difference)
+            elif is_intended(difference, self._expects.get(difference.request.key, ())):
+                result.intended.append(difference)
+            else:
+                result.differences.append(difference)
+        return result
+
+
+def _confirmed(difference: Difference, again: Answer) -> Difference:
+    if difference.rule in (rules.DECISION_FAILED, rules.DECISION_UNSTABLE):
+        return difference
+    if again.error and not again.is_unknown:
+        return difference._replace(rule=rules.DECISION_FAILED, baseline=again)
+    if again.text != difference.baseline.text:
+        return difference._replace(rule=rules.DECISION_UNSTABLE, again=again)
+    return difference
+
+
+def _place(difference: Difference) -> tuple[str, int, bytes]:
+    return difference.request.file, difference.request.line or 0, difference.request.key
+
+
+async def answers_of(
+    engine: Engine, service: Service, requests: Iterable[Request], concurrency: int
+) -> list[tuple[Request, Answer]]:
+    """What one service says, with nothing to compare it with. After a call that nothing answered, the rest fail."""
+    answered: list[tuple[Request, Answer]] = []
+    silence: list[Answer] = []
+
+    async def ask(batch: Sequence[Request]) -> None:
+        answers = silence[:1] * len(batch) or await service.ask(batch)
+        answered.extend(zip(batch, answers, strict=True))
+        if answers[0].is_silent:
+            silence.append(answers[0])
+
+    await _for_each(engine.batches(requests), ask, concurrency)
+    return sorted(answered, key=lambda pair: (pair[0].file, pair[0].line or 0))
+
+
+def fingerprint(answered: Iterable[tuple[Request, Answer]]) -> str:
+    """Equal where equal requests got equal decisions, in any order."""
+    pairs = sorted({hashlib.sha256(request.key + answer.text).digest() for request, answer in answered})
+    return "sha256:" + hashlib.sha256(b"".join(pairs)).hexdigest()

@@ -1,0 +1,51 @@
+"""What an engine's module provides."""
+
+import importlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol, cast
+
+from seatrial.authz.decisions import Answer, Entry, Request
+from seatrial.authz.files import RequestFile
+from seatrial.model.errors import SeatrialError
+
+
+@dataclass(frozen=True, repr=False)
+class Endpoint:
+    url: str
+    token: str | None = None
+    # Certificates to trust, in PEM, in place of the system's.
+    authority: str | None = None
+    server_name: str | None = None
+    timeout: float = 10
+
+
+class Service(Protocol):
+    async def ask(self, batch: Sequence[Request]) -> list[Answer]:
+        """One answer for each request, in order. A failure is an answer too, so this does not raise."""
+
+
+class Engine(Protocol):
+    def read(self, file: RequestFile) -> Iterator[Entry]: ...
+
+    def batches(self, requests: Iterable[Request]) -> Iterator[Sequence[Request]]:
+        """Groups requests that one call can carry."""
+
+    def connect(self, endpoint: Endpoint) -> AbstractAsyncContextManager[Service]: ...
+
+    def describe(self, request: Request) -> str:
+        """The request in a line. It is given one whose credentials are already removed."""
+
+
+def engine_named(name: str) -> Engine:
+    try:
+        return cast(Engine, importlib.import_module(f"seatrial.authz.{name}"))
+    except ModuleNotFoundError:
+        raise SeatrialError(f"{name} needs an extra: install Seatrial with `pip install '.[{name}]'`") from None
+
+
+def read_all(engine: Engine, files: Iterable[RequestFile]) -> Iterator[Entry]:
+    for file in files:
+        if file.may_hold_requests:
+            yield from engine.read(file)

@@ -1,0 +1,109 @@
+"""JSON over HTTP, for the engines that speak it."""
+
+import contextlib
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+from yarl import URL
+
+from seatrial.authz.decisions import Answer, canonical, decoded
+from seatrial.authz.engine import Endpoint
+from seatrial.model import limits, nesting
+from seatrial.model.addresses import shown
+from seatrial.model.document import Json, mapping
+from seatrial.model.errors import SeatrialError
+
+
+class CallError(Exception):
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        self.status = status
+        self.answer = Answer(error=cause, is_silent=status is None)
+
+
+class Http:
+    def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
+        self._session, self._timeout = session, endpoint.timeout
+        url = base_url(endpoint.url)
+        self._base = str(url).rstrip("/")
+        self._server_name = endpoint.server_name if url.scheme == "https" else None
+
+    def url(self, encoded_path: str) -> URL:
+        return URL(self._base + encoded_path, encoded=True)
+
+    async def post(self, url: URL, body: Any) -> Json:
+        """The JSON object of a 200. Raises CallError for anything else."""
+        content = canonical(body)
+        try:
+            try:
+                status, reply = await self._send(url, content)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                # A server may close an idle connection just as it is used again.
+                status, reply = await self._send(url, content)
+        except TimeoutError:
+            raise CallError(f"no answer within {self._timeout:g} s") from None
+        except aiohttp.ClientError as error:
+            raise CallError(_cause(error)) from None
+        try:
+            data = decoded(reply)
+        except (ValueError, RecursionError):
+            data = None
+        if status != 200:
+            # Only the headline: the details of an error quote the policy and the input.
+            said = mapping(data).get("message")
+            raise CallError(f"HTTP {status}" + (f": {said.strip()}" if isinstance(said, str) else ""), status)
+        if not isinstance(data, dict) or (len(reply) > 2 * limits.NESTING and nesting.is_deeper(data, limits.NESTING)):
+            raise CallError("the answer is not a decision in JSON", status)
+        return data
+
+    async def _send(self, url: URL, content: bytes) -> tuple[int, bytes]:
+        async with self._session.post(
+            url, data=content, allow_redirects=False, server_hostname=self._server_name
+        ) as response:
+            return response.status, await response.read()
+
+
+def base_url(text: str) -> URL:
+    with contextlib.suppress(ValueError):
+        url = URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and urlsplit(str(url)).port != 0 and not url.query_string:
+            return url.with_fragment(None)
+    raise SeatrialError(f"{shown(text)} is not an address such as http://localhost:8181")
+
+
+@contextlib.asynccontextmanager
+async def http(endpoint: Endpoint) -> AsyncIterator[Http]:
+    headers = {"Content-Type": "application/json", "User-Agent": "seatrial"}
+    if endpoint.token:
+        if base_url(endpoint.url).user is not None:
+            raise SeatrialError("give a token or a user in the address, not both")
+        headers["Authorization"] = f"Bearer {endpoint.token}"
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=_trusting(endpoint.authority) if endpoint.authority else True),
+        timeout=aiohttp.ClientTimeout(total=endpoint.timeout),
+        headers=headers,
+        cookie_jar=aiohttp.DummyCookieJar(),
+    ) as session:
+        yield Http(session, endpoint)
+
+
+def _trusting(authority: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    try:
+        context.load_verify_locations(cadata=authority)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise SeatrialError("the certificate authority holds no PEM certificate") from None
+    return context
+
+
+def _cause(error: aiohttp.ClientError) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is refused: {getattr(error.certificate_error, 'verify_message', 'not trusted')}"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "could not connect"
+    return "the answer is not HTTP" if isinstance(error, aiohttp.ClientResponseError) else "the connection broke"

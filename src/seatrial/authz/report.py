@@ -1,0 +1,112 @@
+"""A comparison as findings. Nothing of a request or an answer gets into one without being redacted."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from seatrial.authz.compare import Comparison, Difference
+from seatrial.authz.decisions import ABSENT, Answer, canonical, digest
+from seatrial.authz.engine import Engine
+from seatrial.authz.redaction import Redactor
+from seatrial.model.document import Json
+from seatrial.model.findings import Coverage, Finding, Report, Rule
+from seatrial.model.rules import authz as rules
+from seatrial.model.text import count, shorten
+
+_GRAVEST_FIRST = (
+    rules.ACCESS_WIDENED,
+    rules.ACCESS_NARROWED,
+    rules.DECISION_CHANGED,
+    rules.DECISION_UNSTABLE,
+    rules.DECISION_FAILED,
+    rules.EXPECTATION_UNMET,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Finding(Finding):
+    """It is about a request, which has no CRD or object to be named by."""
+
+    subject: str = ""
+
+    @property
+    def headline(self) -> str:
+        return self.subject
+
+
+def finding_about(subject: str, rule: Rule, message: str, **details: Any) -> Finding:
+    return _Finding(rule.name, rule.severity, message, rule.advice, subject=subject, **details)
+
+
+def report(engine: Engine, comparison: Comparison) -> Report:
+    differences = gravest_first(comparison.differences + comparison.unmet)
+    findings = _told_apart([finding(engine, difference) for difference in differences])
+    if not comparison.baseline_allows and (comparison.baseline_answers or not comparison.judged):
+        said = f"The baseline allows none of {count(comparison.judged, 'request')}, so a match would prove nothing."
+        said = said if comparison.judged else "There is no request to ask."
+        findings.append(finding_about("The comparison", rules.NOTHING_ALLOWED, said))
+    judged = {"requests": comparison.judged, "allowedByBaseline": comparison.baseline_allows}
+    coverage = Coverage(judged, dict(comparison.passed_over), ["every request that is not in the files"])
+    intended = [finding(engine, difference) for difference in comparison.intended]
+    listed = [{"change": one.rule, "location": one.to_json()["location"]} | one.extra for one in intended]
+    changes = ", ".join(f"{number:,} {rule}" for rule, number in Counter(one.rule for one in intended).items())
+    remarks = [f"Intended, since they agree with `expect`: {changes}."] if intended else []
+    return Report(findings, coverage, {"intended": listed}, remarks)
+
+
+def gravest_first(differences: list[Difference]) -> list[Difference]:
+    return sorted(differences, key=lambda difference: _GRAVEST_FIRST.index(difference.rule))
+
+
+def finding(engine: Engine, difference: Difference) -> Finding:
+    redactor = Redactor(difference.request.body)
+    request = difference.request._replace(body=redactor.clean(difference.request.body))
+    sides = {"baseline": difference.baseline, "candidate": difference.candidate, "baselineAgain": difference.again}
+    shown = {side: redactor.clean(_as_json(answer)) for side, answer in sides.items() if answer}
+    if request.expect is not ABSENT:
+        shown["expect"] = {"decision": redactor.clean(request.expect)}
+    return finding_about(
+        shorten(engine.describe(request), 200),
+        difference.rule,
+        _message(difference, {side: _in_words(answer) for side, answer in shown.items()}),
+        location=request.location,
+        variant=digest(request.body),
+        extra={"request": request.body} | shown,
+    )
+
+
+def _as_json(answer: Answer) -> Json:
+    if answer.error:
+        return {"error": answer.error}
+    decision = {"undefined": True} if answer.value is ABSENT else {"decision": answer.value}
+    return decision | ({"detail": answer.detail} if answer.detail else {})
+
+
+def _in_words(answer: Json) -> str:
+    if "error" in answer:
+        return shorten(answer["error"], 300)
+    detail = f" with {canonical(answer['detail']).decode()}" if "detail" in answer else ""
+    return shorten(canonical(answer.get("decision", ABSENT)).decode() + detail, 200)
+
+
+def _message(difference: Difference, said: dict[str, str]) -> str:
+    if difference.rule is rules.DECISION_FAILED:
+        failed = [side for side in ("baseline", "candidate") if getattr(difference, side).error]
+        return " ".join(f"The {side} failed: {said[side].rstrip('.')}." for side in failed)
+    if difference.rule is rules.DECISION_UNSTABLE:
+        return f"The baseline said {said['baseline']}, and then {said['baselineAgain']}."
+    if difference.rule is rules.EXPECTATION_UNMET:
+        return f"The decision is {said['candidate']}, and {said['expect']} is expected."
+    before = "has no such permission" if difference.baseline.is_unknown else f"says {said['baseline']}"
+    expected = f", where {said['expect']} is expected" if "expect" in said else ""
+    return f"The baseline {before}, and the candidate says {said['candidate']}{expected}."
+
+
+def _told_apart(findings: list[Finding]) -> list[Finding]:
+    """Requests that differ only in a credential look alike once it is gone, and each still needs an id."""
+    seen: Counter[str] = Counter()
+    apart = []
+    for one in findings:
+        apart.append(replace(one, variant=f"{one.variant} {seen[one.id]}") if seen[one.id] else one)
+        seen[one.id] += 1
+    return apart

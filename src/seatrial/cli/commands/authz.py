@@ -1,0 +1,157 @@
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from seatrial.cli.options import bundle, cluster_options
+from seatrial.cli.reporting import Reporting, reporting_options
+from seatrial.cli.storage_options import confirm, duration, yes_option
+from seatrial.model.cluster_options import ClusterOptions
+
+if TYPE_CHECKING:
+    from seatrial.authz.engine import Endpoint
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_TOKEN_VARIABLE = "SEATRIAL_AUTHZ_TOKEN"
+# A call to SpiceDB carries hundreds of checks, and one to OPA a single request.
+_CONCURRENCY = {"opa": 16, "cerbos": 8, "spicedb": 4}
+
+_fleet_options = bundle(
+    "cluster",
+    ClusterOptions,
+    click.option("--kubeconfig", metavar="FILE", help="The kubeconfig file to use."),
+    click.option("--namespace", "-n", metavar="NAME", help="Look only at this namespace of each cluster."),
+)
+
+
+@click.group()
+def authz() -> None:
+    """Compare the decisions of authorization services."""
+
+
+@authz.command()
+@click.option("--engine", type=click.Choice(list(_CONCURRENCY)), required=True)
+@click.option("--baseline", metavar="URL", required=True, help="The service as it is.")
+@click.option("--candidate", metavar="URL", required=True, help="The service as it will be.")
+@click.option(
+    "--requests",
+    "paths",
+    metavar="PATH",
+    required=True,
+    multiple=True,
+    help="JSON Lines, a decision log, the engine's tests, a folder of those, or - for stdin.",
+)
+@click.option("--token-file", type=_FILE, help=f"A bearer token or preshared key. [default: ${_TOKEN_VARIABLE}]")
+@click.option("--candidate-token-file", type=_FILE, help="The candidate's, if it has another.")
+@click.option("--cacert", type=_FILE, help="The authority of the services' certificates.")
+@click.option("--timeout", type=duration, default="10s", help="For one call. [default: 10s]")
+@click.option("--concurrency", type=click.IntRange(1, 1000), metavar="CALLS", help="At once. [default: 4 to 16]")
+@click.option("--shared-datastore", is_flag=True, help="SpiceDB: both use one datastore, so read one snapshot of it.")
+@reporting_options
+def compare(
+    engine: str,
+    baseline: str,
+    candidate: str,
+    paths: tuple[str, ...],
+    token_file: Path | None,
+    candidate_token_file: Path | None,
+    cacert: Path | None,
+    timeout: float,
+    concurrency: int | None,
+    shared_datastore: bool,
+    reporting: Reporting,
+) -> int:
+    """Ask two running services the same requests, and report who gains or loses access.
+
+    An error is no match, and neither is a set of requests of which the baseline allows none.
+    """
+    from seatrial.authz import compare as comparing
+    from seatrial.authz.engine import engine_named, read_all
+    from seatrial.authz.files import on_disk
+    from seatrial.authz.report import report
+    from seatrial.cli.progress import drawn_progress
+    from seatrial.cli.running import run_async
+
+    if shared_datastore and engine != "spicedb":
+        raise click.UsageError("--shared-datastore is for SpiceDB")
+    if not timeout:
+        raise click.UsageError("--timeout must be more than 0")
+    module, files = engine_named(engine), on_disk(paths)
+    before = _endpoint(baseline, token_file, cacert, timeout)
+    after = _endpoint(candidate, candidate_token_file or token_file, cacert, timeout)
+
+    async def work() -> comparing.Comparison:
+        old: Any
+        new: Any
+        async with module.connect(before) as old, module.connect(after) as new:
+            if shared_datastore:
+                new.snapshot = old.snapshot
+            with drawn_progress() as progress:
+                progress.stage("Comparing", unit="requests")
+                calls = concurrency or _CONCURRENCY[engine]
+                return await comparing.compare(module, old, new, read_all(module, files), calls, progress)
+
+    result = report(module, run_async(work()))
+    if baseline.rstrip("/") == candidate.rstrip("/"):
+        result.remarks.append("The baseline and the candidate have the same address.")
+    return reporting.finish(result)
+
+
+def _endpoint(url: str, token_file: Path | None, cacert: Path | None, timeout: float) -> "Endpoint":
+    from seatrial.authz.engine import Endpoint
+    from seatrial.model.reading import read_file
+
+    token = (read_file(token_file) if token_file else os.environ.get(_TOKEN_VARIABLE, "")).strip()
+    if not (token.isascii() and token.isprintable()) or (token_file and not token):
+        raise click.UsageError(f"{token_file or _TOKEN_VARIABLE} must hold a token, as one line of ASCII")
+    return Endpoint(url, token or None, read_file(cacert) if cacert else None, timeout=timeout)
+
+
+@authz.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--context", "contexts", metavar="NAME", multiple=True, help="Repeat it. [default: every context]")
+@_fleet_options
+@reporting_options
+def fleet(names: tuple[str, ...], contexts: tuple[str, ...], cluster: ClusterOptions, reporting: Reporting) -> int:
+    """Compare the version, configuration, policy and decisions of AuthorizationServices across clusters."""
+    from seatrial.cli.running import run_async
+    from seatrial.kube.kubeconfig import context_names
+    from seatrial.operator import fleet as comparing
+
+    chosen = list(dict.fromkeys(contexts or context_names(cluster)))
+    if len(chosen) < 2:
+        raise click.UsageError("a fleet needs two contexts or more; name each with --context")
+    return reporting.finish(run_async(comparing.fleet(cluster, chosen, names)))
+
+
+@authz.command()
+@click.argument("name")
+@click.option("--dry-run", is_flag=True, help="Show the differences and the digest to commit, and write nothing.")
+@click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", help="[default: text]")
+@yes_option
+@cluster_options
+def promote(name: str, dry_run: bool, output: str, yes: bool, cluster: ClusterOptions) -> int:
+    """Show why a change is held, and accept those differences by setting spec.promote."""
+    from seatrial.cli.running import run_async
+    from seatrial.kube.client import Client
+    from seatrial.kube.kubeconfig import connect
+    from seatrial.operator import promotion
+    from seatrial.output.escaping import in_log, terminal
+    from seatrial.output.json import dump
+
+    async def work() -> int:
+        async with Client(connect(cluster)) as client:
+            review = await promotion.review(client, name)
+            for line in review.lines():
+                click.echo(in_log(terminal(line)), err=output != "text")
+            if is_promoted := bool(review.digest) and not dry_run:
+                confirm(f"Let the candidate serve in cluster {client.connection.name}?", yes)
+                await promotion.promote(client, review)
+        if output == "json":
+            click.echo(dump(review.to_json(is_promoted)), nl=False)
+        done = "Set spec.promote. The operator compares once more, and switches if the differences are the same."
+        click.echo(terminal(review.refusal or (done if is_promoted else "Commit it as spec.promote.")), err=True)
+        return int(bool(review.refusal))
+
+    return run_async(work())

@@ -1,0 +1,1 @@
+"""Runs authorization services from declared state, and gates each change on their decisions."""

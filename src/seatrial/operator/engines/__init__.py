@@ -1,0 +1,1 @@
+"""How each engine runs in a pod. One module for each."""
