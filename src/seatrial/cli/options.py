@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,21 @@ def bundle(name: str, kind: type, *options: Callable[[Command], Command]) -> Cal
         return decorated
 
     return decorate
+
+
+def host_and_port(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    host, colon, port = text.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 2**16):
+        raise click.BadParameter("write HOST:PORT, or :PORT for every interface")
+    return host.strip("[]"), int(port)
+
+
+def dns_label(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise click.BadParameter("use at most 63 lower-case letters, digits and dashes")
+    return text
 
 
 cluster_options = bundle(

@@ -3,8 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from seatrial.cli.commands.webhook import _address, _label
-from seatrial.cli.options import cluster_options
+from seatrial.cli.options import cluster_options, dns_label, host_and_port
 from seatrial.cli.storage_options import duration
 from seatrial.model.cluster_options import ClusterOptions
 
@@ -28,7 +27,7 @@ def operator() -> None:
 
 @operator.command(epilog=_SCOPE_HELP)
 @click.option("--image", metavar="IMAGE", help="Also print a Deployment of this image, which has seatrial on its PATH.")
-@click.option("--namespace", "-n", metavar="NAME", callback=lambda *given: given[2] and _label(*given))
+@click.option("--namespace", "-n", metavar="NAME", callback=dns_label, help="The one namespace to serve.")
 @_all_namespaces
 @click.option("--port-forward", is_flag=True, help="Allow port forwarding, for an operator outside the cluster.")
 @click.option("--output", "-o", type=click.Choice(["yaml", "json"]), default="yaml", help="[default: yaml]")
@@ -50,7 +49,7 @@ def manifests(image: str | None, namespace: str | None, all_namespaces: bool, po
 @click.option(
     "--listen",
     metavar="HOST:PORT",
-    callback=lambda *given: given[2] and _address(*given),
+    callback=host_and_port,
     help="Serve /metrics and /healthz here. Port 0 picks one.",
 )
 @click.option(

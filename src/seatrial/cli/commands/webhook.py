@@ -1,11 +1,11 @@
 import contextlib
-import re
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from seatrial.cli.options import dns_label, host_and_port
 from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, release_options
 
 if TYPE_CHECKING:
@@ -15,25 +15,12 @@ if TYPE_CHECKING:
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _address(_context: click.Context, _option: click.Parameter, text: str) -> tuple[str, int]:
-    host, colon, port = text.rpartition(":")
-    if not (colon and port.isdecimal() and int(port) < 2**16):
-        raise click.BadParameter("write HOST:PORT, or :PORT for every interface")
-    return host.strip("[]"), int(port)
-
-
-def _label(_context: click.Context, _option: click.Parameter, text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
-        raise click.BadParameter("use at most 63 lower-case letters, digits and dashes")
-    return text
-
-
 @click.command(epilog=SOURCE_HELP, context_settings={"show_default": True})
 @click.argument("rules_file", metavar="RULES", type=click.Path(path_type=Path))
 @click.option("--crds", metavar="SOURCE", help="The CRDs with all their versions, so that no field is lost.")
 @click.option("--tls-cert", type=_FILE, help="The certificate, in PEM. It is read again when it changes.")
 @click.option("--tls-key", type=_FILE, help="Its key.")
-@click.option("--listen", default="127.0.0.1:9443", metavar="HOST:PORT", callback=_address, help="Port 0 picks one.")
+@click.option("--listen", default="127.0.0.1:9443", metavar="HOST:PORT", callback=host_and_port, help="Port 0 picks one.")
 @click.option("--max-body", default=64, type=click.IntRange(1), metavar="MIB", help="The largest request.")
 @click.option(
     "--shutdown-delay", default=0.0, type=click.FloatRange(0), metavar="SECONDS", help="Serve on after a SIGTERM."
@@ -45,8 +32,8 @@ def _label(_context: click.Context, _option: click.Parameter, text: str) -> str:
     help="Do not serve. Print the Deployment, Service and the rest, or the CRDs' conversion stanza.",
 )
 @click.option("--image", metavar="IMAGE", help="For --print: an image with seatrial on its PATH.")
-@click.option("--name", default="seatrial-webhook", callback=_label, help="For --print: the objects' name.")
-@click.option("--namespace", "-n", default="default", callback=_label, help="For --print: their namespace.")
+@click.option("--name", default="seatrial-webhook", callback=dns_label, help="For --print: the objects' name.")
+@click.option("--namespace", "-n", default="default", callback=dns_label, help="For --print: their namespace.")
 @click.option("--ca-bundle", type=_FILE, help="For --print: the issuer of your own certificate; no cert-manager.")
 @release_options
 def webhook(
