@@ -20,7 +20,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--crds", metavar="SOURCE", help="The CRDs with all their versions, so that no field is lost.")
 @click.option("--tls-cert", type=_FILE, help="The certificate, in PEM. It is read again when it changes.")
 @click.option("--tls-key", type=_FILE, help="Its key.")
-@click.option("--listen", default="127.0.0.1:9443", metavar="HOST:PORT", callback=host_and_port, help="Port 0 picks one.")
+@click.option(
+    "--listen", default="127.0.0.1:9443", metavar="HOST:PORT", callback=host_and_port, help="Port 0 picks one."
+)
 @click.option("--max-body", default=64, type=click.IntRange(1), metavar="MIB", help="The largest request.")
 @click.option(
     "--shutdown-delay", default=0.0, type=click.FloatRange(0), metavar="SECONDS", help="Serve on after a SIGTERM."
