@@ -13,12 +13,14 @@ _BODIES = {
 RIGHT_ANSWERS = {("admin", True), ("guest", False), ("prefixed", False)}
 
 
+def image(shop):
+    return load_engine(shop.cluster, "opa", "0.70.0", "1.9.0", "1.17.0")
+
+
 def declare(shop, version="1.9.0", policy=POLICY, **spec):
-    for one in ("0.70.0", "1.9.0", "1.17.0"):
-        image = load_engine(shop.cluster, "opa", one)
     shop.config_map("policy", policy)
     shop.config_map("requests", REQUESTS)
-    shop.declare(engine="opa", version=version, image=image, **spec)
+    shop.declare(engine="opa", version=version, image=image(shop), **spec)
 
 
 def serve(shop, *arguments, **spec):

@@ -58,8 +58,8 @@ def test_old_syntax_on_a_new_release_fails_without_harming_clients(shop):
     assert (metrics["failed_upgrades_total"], metrics["rollbacks_total"]) == (1, 1)
 
 
-def test_an_opa_that_was_deployed_by_hand_is_compared_and_then_adopted_under_load(shop):
-    opa.declare(shop, policy=opa.WIDER)
+def deploy_by_hand(shop):
+    """Returns its Service. Like most such pods, it does not meet the restricted level."""
     shop.cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": shop.namespace}})
     shop.config_map("by-hand", opa.POLICY)
     container = {
@@ -72,9 +72,25 @@ def test_an_opa_that_was_deployed_by_hand_is_compared_and_then_adopted_under_loa
     pod = {"containers": [container], "volumes": [{"name": "policy", "configMap": {"name": "by-hand"}}]}
     template = {"metadata": {"labels": {"app": "opa"}}, "spec": pod | {"terminationGracePeriodSeconds": 1}}
     shop.put("Deployment", "by-hand", spec={"selector": {"matchLabels": {"app": "opa"}}, "template": template})
-    service = shop.put(
-        "Service", "authz", spec={"selector": {"app": "opa"}, "ports": [{"port": 80, "targetPort": "api"}]}
-    )
+    return shop.put("Service", "authz", spec={"selector": {"app": "opa"}, "ports": [{"port": 80, "targetPort": "api"}]})
+
+
+def test_an_adopted_service_is_given_back_if_the_candidate_fails_after_the_switch(shop):
+    opa.declare(shop, adopt=True, rollout={"watch": "1h", "drain": "1s"})
+    service = deploy_by_hand(shop)
+    shop.until(lambda: opa.version_that_answers(shop, 80))
+    shop.start()
+    shop.reaches("Watching")
+    shop.cluster.kill_container(shop.engine_pods()[0])
+    shop.until(lambda: shop.status["phase"] == "Failed")
+    returned = shop.get("Service", "authz")
+    assert (returned["spec"], "ownerReferences" in returned["metadata"]) == (service["spec"], False)
+    shop.until(lambda: opa.version_that_answers(shop, 80) == "0.70.0")
+
+
+def test_an_opa_that_was_deployed_by_hand_is_compared_and_then_adopted_under_load(shop):
+    opa.declare(shop, policy=opa.WIDER)
+    service = deploy_by_hand(shop)
     shop.start()
     with opa.clients(shop, 80) as outcomes:
         shop.reaches("Blocked")

@@ -60,8 +60,8 @@ class Tenant:
             return AUTHORIZATION_SERVICES.path(self.namespace, name or "authz", subresource)
         return RESOURCES[kind].path(self.namespace, name, subresource)
 
-    def get(self, kind="authz", name=None):
-        reply = self.cluster.request("GET", self.path(kind, name))
+    def get(self, kind="authz", name=None, subresource=None):
+        reply = self.cluster.request("GET", self.path(kind, name, subresource))
         return None if reply.status == 404 else reply.require(f"read {kind}")
 
     def all(self, kind):
@@ -160,6 +160,21 @@ class Tenant:
         for operator in self.operators:
             operator.kill()
         assert not any("internal error" in one.log or "Traceback" in one.log for one in self.operators), self.story()
+
+
+def install(cluster, folder, *flags):
+    """Applies `operator manifests` to a bare API server, and returns a kubeconfig of the operator's ServiceAccount."""
+    objects = seatrial("operator", "manifests", "-o", "json", *flags).json()["items"]
+    if not cluster.request("GET", AUTHORIZATION_SERVICES.path()).ok:
+        cluster.install(objects[0])
+    for data in objects[1:]:
+        cluster.apply(data)
+    home = next(data["metadata"]["namespace"] for data in objects if data["kind"] == "ServiceAccount")
+    token = cluster.request("POST", RESOURCES["ServiceAccount"].path(home, NAME, "token"), {"spec": {}})
+    config = json.loads(cluster.kubeconfig.read_text())
+    config["users"][0]["user"] = {"token": token.require("make a token")["status"]["token"]}
+    (path := folder / f"kubeconfig-{home}").write_text(json.dumps(config))
+    return path
 
 
 def read_metrics(port):

@@ -97,6 +97,8 @@ class Front(grpc.GenericRpcHandler):
         method = call.method
         if method == "/grpc.health.v1.Health/Check":
             return grpc.unary_unary_rpc_method_handler(lambda *_: _SERVING if self._is_ready else _NOT_SERVING)
+        if method.endswith("/CheckBulkPermissions") and os.environ.get("LACKS_BULK_CHECKS"):
+            return None
         if self._key and ("authorization", f"Bearer {self._key}") not in call.invocation_metadata:
             refusal = grpc.StatusCode.PERMISSION_DENIED, "invalid preshared key"
             return grpc.unary_unary_rpc_method_handler(lambda _, context: context.abort(*refusal))

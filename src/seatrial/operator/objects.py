@@ -30,7 +30,7 @@ def workload(revision: Revision, replicas: int | None, migrations: list[str]) ->
 def tolerated(revision: Revision, datastore: Datastore, is_unconfirmed: bool) -> list[str]:
     """A candidate tolerates nothing else after its migration, so that its readiness proves that it was applied."""
     if revision.node and is_unconfirmed:
-        return [revision.node.migration] if revision.node.phase else []
+        return [revision.node.migration] if revision.node.is_phase else []
     return [*filter(None, [datastore.migration]), *datastore.attempted[1 - len(ALLOWED_MIGRATIONS) :]]
 
 

@@ -89,7 +89,8 @@ def _plan_spicedb(situation: Situation, settings: SpiceDb) -> Plan:
     tag = f":{node.tag or node.id}" + (node.digest and f"@sha256:{node.digest.removeprefix('sha256:')}")
     workload = Workload(service, namespace, sources, image_of(spec, graph.image_name or spicedb.IMAGE, tag))
     pods = spicedb.SpiceDbPods(workload, settings, node)
-    name = _deployment_name(situation, workload, pods.template(""))
+    # Only new pods can confirm a migration, and two hops may have one image and the same flags.
+    name = _deployment_name(situation, workload, [pods.template(""), node.migration])
 
     declared = spicedb.schema_of(sources.files(spec.policy))
     schema: str | None = declared

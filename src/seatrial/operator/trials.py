@@ -55,6 +55,9 @@ class Trial:
         if copy.revision.node and copy.schema is None:
             # These requests are asked again, when the declared schema is compared.
             found.differences = [one for one in found.differences if not _is_unknown_to_both(one)]
+            if not (found.baseline_answers or found.differences or self.has_differed):
+                # The datastore has no schema yet, so there are no decisions to keep.
+                return await self.alone(gate.FIRST_REVISION, new)
         answered = await compare.answers_of(engine, new, copy.own_requests, CONCURRENCY)
         return Outcome(gate.judge(self.sides, found, self.has_differed), compare.fingerprint(answered))
 

@@ -19,6 +19,11 @@ class Node(Stored):
     migration: str = ""
     phase: str = ""
 
+    @property
+    def is_phase(self) -> bool:
+        """It runs a release on a datastore that is not yet at that release's head."""
+        return bool(self.phase) or self.tag not in ("", self.id)
+
 
 class Channel(Stored):
     name: str

@@ -168,6 +168,8 @@ def check_config(config: Json, refused: dict[str, str], within: str = "") -> Non
 
 
 def _check(what: str, name: str, refused: dict[str, str]) -> None:
+    if "$" in name:
+        raise refusal(what, "has a variable in its name, which could stand for any setting")
     for pattern, why in refused.items():
         if re.fullmatch(rf"({pattern})([.\[].*)?", name, re.IGNORECASE):
             raise refusal(what, why)

@@ -50,9 +50,6 @@ async def _run_trial(it: Instance, status: Status) -> Outcome:
     if not sequence.changes_decisions(serving, candidate):
         return await trial.alone(gate.UNCHANGED)
     if serving.deployment != candidate.deployment:
-        if not serving.policy and not status.adopted:
-            # SpiceDB has not been given a schema yet, so there are no decisions to keep.
-            return await trial.alone(gate.FIRST_REVISION)
         # A pod that drift brought in is no baseline.
         is_sound = it.health(serving.deployment).is_uniform
         return await trial.against(baseline if is_sound else replace(baseline, pods=()))
