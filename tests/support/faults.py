@@ -41,6 +41,8 @@ class Proxy:
 
     def __init__(self, server, interfere=None):
         self.server, self.interfere, self.calls = server, interfere, []
+        # Gets each call once the server has answered it, and before the client has heard.
+        self.afterwards = None
         self._tls = server.site.client_tls()
         self.address = server.site.background.enter(self._running())
         self.kubeconfig = server.site.write_kubeconfig(self.address)
@@ -68,6 +70,8 @@ class Proxy:
             url = self.server.address + request.raw_path
             async with self._session.request(request.method, url, data=body, headers=headers, ssl=self._tls) as reply:
                 content = await reply.read()
+                if self.afterwards:
+                    await asyncio.to_thread(self.afterwards, call)
                 if answer is not LOSE_ANSWER:
                     kept = {key: reply.headers[key] for key in ("Content-Type", "Retry-After") if key in reply.headers}
                     return web.Response(status=reply.status, body=content, headers=kept)

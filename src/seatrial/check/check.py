@@ -54,7 +54,7 @@ async def check(
         sandbox = await stack.enter_async_context(open_sandbox(wanted, progress))
         progress.stage("Reading objects")
         differences = [one for one in compare_releases(old, new) if one.finding.rule not in _GUESSES]
-        relay = await stack.enter_async_context(open_relay(sandbox, options.webhook)) if options.webhook else None
+        relay = await stack.enter_async_context(open_relay(sandbox.plane, options.webhook)) if options.webhook else None
         dockets = {}
         for name in old.crds | new.crds:
             trial = Trial(sandbox, old.crds.get(name), new.crds.get(name), relay)

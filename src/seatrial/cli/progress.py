@@ -25,6 +25,22 @@ def drawn_progress() -> Iterator[Progress]:
         bar.stop()
 
 
+async def answer(progress: Progress, question: str) -> bool:
+    """It must not block, since a Lease is renewed meanwhile. A thread would outlive Ctrl-C."""
+    import asyncio
+
+    if isinstance(progress, _Bar):
+        progress.stop()
+    click.echo(f"{terminal(question)} [y/N]: ", err=True, nl=False)
+    loop, typed = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sys.stdin, typed.set)
+    try:
+        await typed.wait()
+    finally:
+        loop.remove_reader(sys.stdin)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 class _Log(Progress):
     def __init__(self) -> None:
         self._logged = 0.0

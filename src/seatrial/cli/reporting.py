@@ -41,12 +41,12 @@ class Reporting:
 
         return load(self.settings_file or _DEFAULT_SETTINGS, Settings)[0]
 
-    def finish(self, report: "Report") -> int:
+    def finish(self, report: "Report", uses_settings: bool = True) -> int:
         """Prints the report, and returns the exit status."""
         from seatrial.model.findings import Severity
         from seatrial.output.view import View
 
-        if self.settings:
+        if self.settings and uses_settings:
             report = self.settings.apply(report, datetime.now(UTC).date())
         view = View(
             verbose=self.verbose,

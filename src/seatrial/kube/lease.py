@@ -116,7 +116,7 @@ class Lease:
 
     async def _write(self, seen: Json, holder: str) -> Reply:
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
-        spec = mapping(seen.get("spec")) | {"holderIdentity": holder, "renewTime": now}
+        spec: Json = mapping(seen.get("spec")) | {"holderIdentity": holder, "renewTime": now}
         spec["leaseDurationSeconds"] = self.duration
         if holder and holder != _holder_of(seen):
             spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}

@@ -23,7 +23,7 @@ def render(report: Report, view: View) -> str:
         lines += _section(entries, view)
     lines.append("")
     for line in closing_lines(report):
-        lines += _wrap(line, view, first="")
+        lines += _wrap(line, view, first="", rest=" " * (len(line) - len(line.lstrip()) + 2)) or [""]
     return in_log("\n".join(lines)) + "\n"
 
 

@@ -50,12 +50,12 @@ _SERVER_FLAGS = (
 )
 # The server's own controllers never become ready without these groups.
 _NEEDED_GROUPS = ("apiextensions", "apiregistration", "coordination", "discovery", "networking", "node", "storage")
+EVERY_API = ("--watch-cache=false", "--enable-priority-and-fairness=false")
 # Halves the time to start. With no admission, a namespace need not exist and no webhook is ever called.
 CUSTOM_RESOURCES_ONLY = (
     "--runtime-config=api/all=false,api/v1=true," + ",".join(f"{group}.k8s.io/v1=true" for group in _NEEDED_GROUPS),
     "--admission-control=AlwaysAdmit",
-    "--watch-cache=false",
-    "--enable-priority-and-fairness=false",
+    *EVERY_API,
 )
 # Nothing of the user's environment reaches the servers: ETCD_* would reconfigure one, a proxy the other.
 _ENVIRONMENT = {"GOGC": "400", "GOMEMLIMIT": "1536MiB"}

@@ -21,7 +21,7 @@ from seatrial.model.crd import Crd
 from seatrial.model.document import Json, mapping, metadata_of
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find, value_at
-from seatrial.sandbox.session import Sandbox
+from seatrial.sandbox.control_plane import ControlPlane
 
 _LARGEST_REVIEW = 64 * 1024 * 1024
 # The server itself gives up after 30 seconds.
@@ -119,12 +119,12 @@ class Relay:
 
 
 @contextlib.asynccontextmanager
-async def open_relay(sandbox: Sandbox, webhook: Webhook) -> AsyncIterator[Relay]:
+async def open_relay(plane: ControlPlane, webhook: Webhook) -> AsyncIterator[Relay]:
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
         relay = Relay(webhook, session)
-        await sandbox.plane.client()
+        await plane.client()
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        tls.load_cert_chain(sandbox.plane.certificate, sandbox.plane.key)
+        tls.load_cert_chain(plane.certificate, plane.key)
         application = web.Application(client_max_size=_LARGEST_REVIEW)
         application.router.add_post("/{secret}", relay.forward)
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
@@ -132,7 +132,7 @@ async def open_relay(sandbox: Sandbox, webhook: Webhook) -> AsyncIterator[Relay]
         try:
             await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
             relay.address = f"https://127.0.0.1:{runner.addresses[0][1]}"
-            relay.authority = sandbox.plane.certificate.read_bytes()
+            relay.authority = plane.certificate.read_bytes()
             yield relay
         finally:
             await runner.cleanup()

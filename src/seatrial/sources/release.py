@@ -1,5 +1,6 @@
 """Reads the CRDs of a release, from any source."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -31,10 +32,16 @@ async def load_upgrade(old: Source, new: Source, options: SourceOptions) -> tupl
 
 def release_from_files(source: Source, options: SourceOptions) -> Release:
     scan = Scan()
+    return release_of_documents(source, read_manifests(source, options, scan), options, scan)
+
+
+def release_of_documents(
+    source: Source, documents: Iterable[tuple[Document, Delivery]], options: SourceOptions, scan: Scan
+) -> Release:
     crds: dict[str, Crd] = {}
     legacy: dict[str | None, Document] = {}
     fragments: list[Document] = []
-    for document, delivery in read_manifests(source, options, scan):
+    for document, delivery in documents:
         name = ObjectRef.of(document.data).name
         if document.data["kind"] != KIND:
             continue

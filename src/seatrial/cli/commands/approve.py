@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import click
+
+from seatrial.cli.upgrade_options import FILE
+
+
+@click.command()
+@click.argument("plan", type=click.Path(path_type=Path))
+@click.option("--key", required=True, type=FILE, help="An SSH private key, or the public half of one in ssh-agent.")
+@click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", help="The format. [default: text]")
+def approve(plan: Path, key: Path, output: str) -> int:
+    """Show what a plan asks you to accept, and sign it.
+
+    The signature is written beside PLAN, and can be committed with it. Delete it to take the approval back.
+    """
+    from seatrial.output.escaping import in_log, terminal
+    from seatrial.output.json import dump
+    from seatrial.upgrade.evidence import of_plan
+    from seatrial.upgrade.evidence.rendering import as_lines
+    from seatrial.upgrade.formats.plan import decode_plan, digest_of, read_plan_bytes
+    from seatrial.upgrade.formats.signatures import sign
+
+    content = read_plan_bytes(plan)
+    read = decode_plan(content, str(plan))
+    if output == "text":
+        sections = [of_plan.scope(read), of_plan.owners(read, 5), of_plan.matrix(read), of_plan.steps(read)]
+        sections += [
+            of_plan.rollback_test(read),
+            of_plan.findings(read.findings),
+            of_plan.exceptions(read, 5),
+            of_plan.unverified(read),
+        ]
+        click.echo(in_log("\n".join(map(terminal, as_lines(sections)))))
+    signature, fingerprint = sign(content, plan, key)
+    if output == "text":
+        click.echo(terminal(f"Signed {digest_of(content)} with {fingerprint}: {signature}"))
+    else:
+        accepted = {"findings": read.findings, "exceptions": read.exceptions} | of_plan.summary_of(read)
+        click.echo(
+            dump(
+                {"format": 1, "signature": str(signature), "key": fingerprint, "planDigest": digest_of(content)}
+                | accepted
+            ),
+            nl=False,
+        )
+    return 0

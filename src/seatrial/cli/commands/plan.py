@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import click
+
+from seatrial.cli.options import cluster_options
+from seatrial.cli.reporting import Reporting, reporting_options
+from seatrial.cli.upgrade_options import FILE, asker, refuse_namespace
+from seatrial.model.cluster_options import ClusterOptions
+
+
+@click.command()
+@click.argument("upgrade", type=click.Path(path_type=Path))
+@click.option(
+    "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="PLAN", help="Where to write it."
+)
+@click.option("--conversion-webhook", metavar="URL", help="In the sandbox, convert through this webhook.")
+@click.option("--conversion-webhook-ca", type=FILE, metavar="FILE", help="The authority of its certificate.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before an operator is started.")
+@cluster_options
+@reporting_options
+def plan(
+    upgrade: Path,
+    out: Path,
+    conversion_webhook: str | None,
+    conversion_webhook_ca: Path | None,
+    yes: bool,
+    cluster: ClusterOptions,
+    reporting: Reporting,
+) -> int:
+    """Find an order that works, and write it down for signing.
+
+    UPGRADE is a file of kind Upgrade. It is rehearsed, with its rollback, on a mirror: your cluster is only read.
+    """
+    from seatrial.cli.progress import drawn_progress
+    from seatrial.cli.running import run_async
+    from seatrial.sandbox.relay import Webhook
+    from seatrial.upgrade.evidence import of_plan
+    from seatrial.upgrade.evidence.rendering import as_lines
+    from seatrial.upgrade.formats.durable import write_atomically
+    from seatrial.upgrade.formats.plan import digest_of
+    from seatrial.upgrade.formats.request import Request
+    from seatrial.upgrade.planner import Planned, PlanOptions, make_plan
+
+    refuse_namespace(cluster)
+    if not out.absolute().parent.is_dir() or out.resolve() == upgrade.resolve():
+        raise click.UsageError(f"--out: {out} is the Upgrade file itself, or its folder does not exist")
+    request = Request.load(upgrade)
+    webhook = Webhook(conversion_webhook, conversion_webhook_ca) if conversion_webhook else None
+
+    async def work() -> Planned:
+        with drawn_progress() as progress:
+            options = PlanOptions(cluster, out, asker(yes, progress, "Go ahead?"), reporting.settings, webhook)
+            return await make_plan(request, options, progress)
+
+    planned = run_async(work())
+    report, made = planned.report(), planned.plan
+    report.extra = {"written": planned.is_whole} | (of_plan.summary_of(made) if made else {})
+    if made and planned.is_whole:
+        content = made.encode()
+        write_atomically(out, content, 0o644)
+        report.extra |= {"plan": str(out), "planDigest": digest_of(content)}
+        sections = [
+            of_plan.matrix(made),
+            of_plan.steps(made),
+            of_plan.rollback_test(made),
+            of_plan.owners(made, 3),
+            of_plan.git(made),
+        ]
+        report.remarks = [*as_lines(sections), f"Wrote {out}. Next: seatrial approve {out} --key KEY"]
+    else:
+        report.remarks = [*as_lines([of_plan.matrix(made)] if made else []), "No plan was written."]
+    return reporting.finish(report) or int(not planned.is_whole)

@@ -1,0 +1,1 @@
+"""From `plan` to `report`: a rehearsed, signed and reversible upgrade."""

@@ -1,0 +1,193 @@
+"""`apply` and `rollback`: the refusals, the Lease, the record, and then the steps."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from seatrial.kube.client import PATIENT, Client
+from seatrial.kube.lease import Lease, LeaseHeldError
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.errors import InputError
+from seatrial.model.findings import Finding, Severity
+from seatrial.model.progress import Progress
+from seatrial.model.rules.upgrade import IN_PROGRESS, ROLLED_BACK
+from seatrial.programs.scratch import private_folder
+from seatrial.upgrade import preflight
+from seatrial.upgrade.execution.backward import go_back
+from seatrial.upgrade.execution.definitions import unknown_definitions
+from seatrial.upgrade.execution.forward import go_forward
+from seatrial.upgrade.execution.run import Run, RunOptions
+from seatrial.upgrade.formats import record as records
+from seatrial.upgrade.formats.plan import Plan, decode_plan, digest_of, read_plan_bytes
+from seatrial.upgrade.formats.record import Record, Standing, holder_for, locked
+from seatrial.upgrade.formats.signatures import Trust, approvals, signatures_of
+from seatrial.upgrade.formats.vault import Vault
+from seatrial.upgrade.gitops import find_kept, reversions
+from seatrial.upgrade.halting import HaltError, halt_on
+from seatrial.upgrade.operators.choosing import operators_for
+from seatrial.upgrade.operators.deployed import Setting
+from seatrial.upgrade.operators.exemption import user_name
+from seatrial.upgrade.operators.materials import Materials
+from seatrial.upgrade.operators.resources import Resources
+from seatrial.upgrade.rechecking import recheck
+
+LEASE = ("kube-system", "seatrial-upgrade")
+_FINDINGS_JOURNALLED = 200
+
+
+@dataclass
+class Execution:
+    client: Client
+    cluster: ClusterOptions
+    folder: Path
+    options: RunOptions
+    progress: Progress
+    # Raises HaltError unless a person agrees: to go ahead, and that they have taken a step by hand.
+    confirm: Callable[[str], Awaitable[None]]
+    ask: Callable[[str], Awaitable[None]]
+    can_ask: bool = True
+    assumes_suspended: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    # None until there is one.
+    record: Record | None = None
+
+    async def apply(self, path: Path, trust: Trust) -> None:
+        content = read_plan_bytes(path)
+        plan, files = decode_plan(content, str(path)), signatures_of(path)
+        with self._gathering(), private_folder() as scratch:
+            if Record.is_in(self.folder):
+                self._open(digest_of(content))
+            else:
+                Record.require_room(self.folder)
+            if self.record and self.record.standing is not Standing.PARTLY_APPLIED:
+                await preflight.require_cluster(self.client, plan)
+                await self._after_the_fact(self.record)
+                return
+            approved = approvals(content, plan.signers, files, trust)
+            halt_on([*preflight.missing_approvals(plan, approved, len(files)), *preflight.out_of_time(plan)])
+            materials = preflight.pinned_materials(plan, path, scratch)
+            await self._look(plan, scratch)
+            await self.confirm(
+                f"{'Resume' if self.record else 'Apply'} {plan.name} in cluster {self.client.connection.name}?"
+            )
+            kept = {records.PLAN: content, records.ALLOWED_SIGNERS: trust.allowed_signers.read_bytes()}
+            kept |= {records.REVOKED_KEYS: trust.revoked_keys.read_bytes()} if trust.revoked_keys else {}
+            kept |= {
+                f"approval-{n}.sig": file.read_bytes()
+                for n, file in enumerate(sorted({one.file for one in approved.values()}), 1)
+            }
+            async with self._running(plan, materials, kept) as run:
+                try:
+                    await go_forward(run)
+                except HaltError as error:
+                    self._note(run, error)
+                    self.progress.note(f"{error} Rolling back.")
+                    await go_back(run, f"automatic: {error}")
+                    self.findings.append(ROLLED_BACK.finding("The upgrade failed, and was rolled back."))
+
+    async def roll_back(self) -> None:
+        with self._gathering():
+            record = self._open(None)
+            await preflight.require_cluster(self.client, record.plan)
+            if record.standing is not Standing.ROLLED_BACK:
+                await self._undo(record)
+
+    async def _after_the_fact(self, record: Record) -> None:
+        if record.standing is Standing.APPLIED:
+            halt_on(await unknown_definitions(self.client, record.plan, record.journal))
+            return
+        if record.standing is Standing.PARTLY_ROLLED_BACK:
+            await self._undo(record)
+        self.findings.append(ROLLED_BACK.finding(f"The run in {self.folder} was rolled back."))
+
+    async def _undo(self, record: Record) -> None:
+        plan = record.plan
+        await self._refuse_on(
+            plan, [*await unknown_definitions(self.client, plan, record.journal), *await self._reverters(plan)]
+        )
+        await self.confirm(f"Roll {plan.name} back in cluster {self.client.connection.name}?")
+        async with self._running(plan, [Materials() for _ in plan.hops], {}) as run:
+            await go_back(run, "asked for")
+
+    async def _look(self, plan: Plan, scratch: Path) -> None:
+        await preflight.require_cluster(self.client, plan)
+        journal = self.record.journal if self.record else None
+        await self._refuse_on(plan, await unknown_definitions(self.client, plan, journal))
+        findings = await self._reverters(plan)
+        if not (journal and journal.find("step")):
+            findings += await preflight.changed_release(self.client, plan)
+            findings += await recheck(self.client, plan, scratch, self.progress)
+        await self._refuse_on(plan, findings)
+
+    async def _reverters(self, plan: Plan) -> list[Finding]:
+        return reversions(await find_kept(self.client, plan.hops), self.assumes_suspended)
+
+    async def _refuse_on(self, plan: Plan, findings: list[Finding]) -> None:
+        """Another run's changes would be mistaken for all sorts of faults, so it is named first."""
+        if holder := await self._lease.other_holder():
+            raise _in_progress(holder)
+        if not self.can_ask and any(hop.operator and hop.operator.by == "hand" for hop in plan.hops):
+            await self.ask("The release has no manifests, so a person must replace the operator.")
+        self.findings += [one for one in findings if one.severity is not Severity.ERROR]
+        halt_on(one for one in findings if one.severity is Severity.ERROR)
+
+    def _open(self, plan_digest: str | None) -> Record:
+        record = Record(self.folder)
+        if plan_digest not in (None, record.plan_digest):
+            raise InputError(str(self.folder), None, "is the record of another plan; name a new folder")
+        halt_on(record.damage())
+        self.record = record
+        return record
+
+    @property
+    def _lease(self) -> Lease:
+        return Lease(self.client, *LEASE, holder_for(self.folder), duration=60, deadline=45, interval=5)
+
+    @contextlib.asynccontextmanager
+    async def _running(self, plan: Plan, materials: Sequence[Materials], files: dict[str, bytes]) -> AsyncIterator[Run]:
+        # The cluster has answered, so from here on silence is more likely a restart than a mistake.
+        self.client.retries = PATIENT
+        seen = self.record and self.record.journal.events
+        with locked(self.folder):
+            async with self._lease.held():
+                record = Record(self.folder) if Record.is_in(self.folder) else Record.create(self.folder, files)
+                if record.journal.events != (seen or []) or record.plan_digest != (self.record or record).plan_digest:
+                    raise HaltError(IN_PROGRESS.finding(f"Another run has just used {self.folder}. Run this again."))
+                halt_on(await unknown_definitions(self.client, plan, record.journal))
+                self.record = record
+                user = await user_name(Resources(self.client))
+                record.journal.add("run", user=user, context=self.client.connection.name)
+                setting = Setting(self.client, self.cluster, self.progress, self.ask, self.options.timeout)
+                with Vault(self.folder) as vault:
+                    operators = operators_for(plan.hops, materials, setting, record.id)
+                    run = Run(self.client, plan, record, vault, operators, self.options, self.progress)
+                    try:
+                        yield run
+                    except HaltError as error:
+                        self._note(run, error)
+                    finally:
+                        self.findings += run.warnings
+                    if run.warnings:
+                        record.journal.add("warned", findings=_for_journal(run.warnings))
+
+    def _note(self, run: Run, error: HaltError) -> None:
+        self.findings += error.findings
+        run.journal.add("halted", findings=_for_journal(error.findings), **run.vault.seal)
+
+    @contextlib.contextmanager
+    def _gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except HaltError as error:
+            self.findings += error.findings
+        except LeaseHeldError as error:
+            self.findings += _in_progress(error.holder).findings
+
+
+def _in_progress(holder: str) -> HaltError:
+    return HaltError(IN_PROGRESS.finding(f"The Lease {'/'.join(LEASE)} is held by {holder}."))
+
+
+def _for_journal(findings: list[Finding]) -> list[dict[str, object]]:
+    return [finding.to_json() for finding in findings[:_FINDINGS_JOURNALLED]]

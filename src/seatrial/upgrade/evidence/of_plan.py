@@ -1,0 +1,154 @@
+"""A plan, as those who sign it see it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from seatrial.model.document import Json, mapping
+from seatrial.model.text import count, listing
+from seatrial.upgrade.evidence.sections import Block, Items, Quote, Section, Table
+from seatrial.upgrade.formats.plan import Cell, Hop, Plan, Share
+
+OWNERS, FINDINGS, MATRIX, STEPS, ROLLBACK_TEST = "Owners", "Findings", "Compatibility", "Steps", "Rollback test"
+EXCEPTIONS, UNVERIFIED, SCOPE = "Exceptions", "Not verified", "Scope"
+_ORDERS = {
+    "operator-first": "the operator first, then the objects",
+    "objects-first": "the objects first, then the operator",
+    "operator-stopped": "the operator is stopped while the objects move",
+    "no-operator": "the release has no operator",
+}
+
+
+def summary_of(plan: Plan) -> Json:
+    """For JSON output. The plan's own file has the rest."""
+    data = plan.model_dump(
+        mode="json",
+        by_alias=True,
+        exclude_none=True,
+        include={"name", "cluster", "window", "signers", "rehearsal", "unverified", "git"},
+    )
+    parts = {"release", "matrix", "compatibility", "order", "steps"}
+    hops = [
+        hop.model_dump(mode="json", by_alias=True, include=parts if hop.steps else parts - {"order"})
+        for hop in plan.hops
+    ]
+    return data | {
+        "coordinated": plan.is_coordinated,
+        "owners": [share.model_dump() for share in plan.shares],
+        "hops": hops,
+    }
+
+
+def scope(plan: Plan) -> Section:
+    window = f"{plan.window.start.isoformat()} to {plan.window.end.isoformat()}" if plan.window else "any time"
+    lines = [
+        f"Upgrade: {plan.name}, to {' and then '.join(hop.release for hop in plan.hops)}",
+        f"Cluster: {plan.cluster.context} (Kubernetes {plan.cluster.kubernetes}, kube-system {plan.cluster.uid})",
+        f"Planned: {plan.created.isoformat()}",
+        f"Window: {window}",
+    ]
+    lines += [f"Rules: {plan.conversion.file}, embedded"] if plan.conversion else []
+    lines += [
+        f"Pinned: {name} of {hop.release}, {digest}"
+        for hop in plan.hops
+        if hop.operator
+        for name, digest in hop.operator.pins.items()
+    ]
+    return Section(SCOPE, [Items(lines)])
+
+
+def owners(plan: Plan, most: int) -> Section:
+    kind = f"A coordinated migration, with {len(plan.shares)} owners." if plan.is_coordinated else "One owner."
+    rows = [[share.owner, "; ".join(_owned(share, most))] for share in plan.shares]
+    return Section(OWNERS, [f"{kind} To be signed by: {', '.join(plan.signers)}.", Table(["Owner", "Owns"], rows)])
+
+
+def matrix(plan: Plan) -> Section:
+    return Section(MATRIX, [block for hop in plan.hops for block in _matrix(hop)])
+
+
+def steps(plan: Plan) -> Section:
+    blocks: list[Block] = []
+    for hop in (hop for hop in plan.hops if hop.steps):
+        blocks += [
+            f"To {hop.release}, {hop.order}: {_ORDERS[hop.order]}.",
+            Items([step.text for step in hop.steps], True),
+        ]
+    given_up = [
+        f"{route.crd} {key}: {listing(paths)}"
+        for hop in plan.hops
+        for route in hop.routes
+        for key, paths in route.dropped.items()
+    ]
+    return Section(
+        STEPS, blocks + (["These values are given up. The snapshot keeps them.", Items(given_up)] if given_up else [])
+    )
+
+
+def rollback_test(plan: Plan) -> Section:
+    if not (done := plan.rehearsal):
+        return Section(ROLLBACK_TEST)
+    place = "a disposable cluster" if done.place == "cluster" else "the sandbox"
+    operator = "with the real operators" if done.ran_operator else "with no operator"
+    text = f"A mirror of {count(done.objects, 'object')} was upgraded and rolled back in {place}, {operator}."
+    return Section(ROLLBACK_TEST, [f"{text} Every value came back.", Items(done.rollback, True)])
+
+
+def findings(found: Iterable[Json], title: str = FINDINGS, most: int = 5) -> Section:
+    subjects: dict[tuple[str, str, str], Counter[str]] = {}
+    for one in found:
+        subjects.setdefault((one["severity"], one["rule"], one["message"]), Counter())[subject_of(one)] += 1
+    rows = [[severity, rule, listing(own, most), message] for (severity, rule, message), own in subjects.items()]
+    return Section(title, [Table(["Severity", "Rule", "About", "Message"], rows) if rows else "None."])
+
+
+def exceptions(plan: Plan, most: int) -> Section:
+    rows = [
+        [
+            one["owner"],
+            one["expires"],
+            one["reason"],
+            listing((f"{found['rule']}: {subject_of(found)}" for found in one["findings"]), most),
+        ]
+        for one in plan.exceptions
+    ]
+    changed = [f"Settings make {rule} {severity}." for rule, severity in plan.severities.items()]
+    return Section(EXCEPTIONS, [Table(["Owner", "Expires", "Reason", "Covers"], rows) if rows else "None.", *changed])
+
+
+def unverified(plan: Plan) -> Section:
+    return Section(UNVERIFIED, [Items(plan.unverified)] if plan.unverified else [])
+
+
+def git(plan: Plan) -> Section:
+    return Section("Changes for git", [Items(plan.git, True)] if plan.git else [])
+
+
+def subject_of(finding: Json) -> str:
+    ref = mapping(finding.get("object"))
+    name = (
+        f"{ref['kind']} {'/'.join(filter(None, [ref.get('namespace'), ref.get('name')]))}"
+        if ref
+        else finding.get("crd")
+    )
+    return " ".join(filter(None, [name, finding.get("path")]))
+
+
+def _owned(share: Share, most: int) -> Iterator[str]:
+    yield from ["the operator"] * share.operator + ["the schema"] * share.crds
+    for crd, keys in share.objects.items():
+        yield f"{len(keys):,} {crd} ({listing(keys, most)})"
+
+
+def _matrix(hop: Hop) -> Iterator[Block]:
+    yield f"{hop.release}: {hop.compatibility}."
+    cells: dict[tuple[str, str], Cell] = {(cell.operator, cell.objects): cell for cell in hop.matrix}
+    rows = [
+        [f"{side} operator", *(cells[side, objects].result for objects in ("old", "new"))] for side in ("old", "new")
+    ]
+    yield Table(["", "old objects", "new objects"], rows)
+    yield from dict.fromkeys(cell.detail for cell in hop.matrix if cell.result == "unverified")
+    for cell in (cell for cell in hop.matrix if cell.result == "failed"):
+        first = next((f" {name}: {why}" for name, why in cell.failures.items()), "")
+        yield f"The {cell.operator} operator on {cell.objects} objects failed: {cell.detail.rstrip('.')}.{first}"
+        if cell.log:
+            yield Quote(cell.log)

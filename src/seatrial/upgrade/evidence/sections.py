@@ -1,0 +1,44 @@
+"""What a page is made of, so that text, Markdown and HTML say the same."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Items:
+    lines: list[str]
+    is_numbered: bool = False
+
+
+@dataclass(frozen=True)
+class Quote:
+    """What another program printed."""
+
+    lines: list[str]
+
+
+Block = str | Table | Items | Quote
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def anchor(self) -> str:
+        return self.title.lower().replace(" ", "-")
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    # One line, and whether it is good news.
+    verdict: str
+    is_sound: bool
+    sections: list[Section]

@@ -1,0 +1,92 @@
+"""The CRDs of a run: each change is journalled first, and a change by anyone else is noticed."""
+
+from collections.abc import Collection, Mapping
+
+from seatrial.kube.client import Client
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.model.findings import Finding
+from seatrial.model.ownership import managed_entries
+from seatrial.model.rules.upgrade import CLUSTER_DIFFERS
+from seatrial.storage.definitions import read_crd, set_stored_versions
+from seatrial.upgrade.course import Course
+from seatrial.upgrade.execution.digests import ABSENT, spec_digest
+from seatrial.upgrade.execution.installing import install
+from seatrial.upgrade.formats.journal import Journal
+from seatrial.upgrade.formats.plan import Plan
+from seatrial.upgrade.halting import HaltError, halt_on
+from seatrial.upgrade.operators.helm_records import release_of
+from seatrial.upgrade.operators.resources import applier_of
+
+_REVERTED = "Something else changed this CRD during the run, such as a GitOps tool that was not suspended."
+
+
+async def unknown_definitions(client: Client, plan: Plan, journal: Journal | None) -> list[Finding]:
+    """A finding for each CRD that is neither as it was planned for, nor as a journalled step left it."""
+    course, findings = Course(plan.crds, None), []
+    planned = {route.crd: spec_digest(course.crd(route.old)) for route in plan.hops[0].routes if route.old}
+    for name in plan.crd_names:
+        known = {
+            planned.get(name, ABSENT),
+            *(one["digest"] for one in (journal.find("crd", name=name) if journal else [])),
+        }
+        digest = spec_digest(await read_crd(client, name))
+        if digest not in known:
+            cause = "is gone" if digest == ABSENT else "has changed" if name in planned else "has appeared"
+            findings.append(CLUSTER_DIFFERS.finding(f"This CRD {cause} since the plan was made.", crd=name))
+    return findings
+
+
+class Definitions:
+    def __init__(self, client: Client, journal: Journal, names: Collection[str]) -> None:
+        self._client, self._journal, self._names = client, journal, names
+        # By name, the states that this process can account for.
+        self._expected: dict[str, set[str]] = {}
+
+    async def accept_present(self) -> None:
+        self._expected = {name: {spec_digest(await read_crd(self._client, name))} for name in self._names}
+
+    async def require_unchanged(self) -> None:
+        found = {name: spec_digest(await read_crd(self._client, name)) for name in self._expected}
+        changed = [name for name, digest in found.items() if digest not in self._expected[name]]
+        halt_on(CLUSTER_DIFFERS.finding(_REVERTED, fix="Suspend it, and apply again.", crd=name) for name in changed)
+
+    async def live(self, name: str) -> Crd:
+        crd = await read_crd(self._client, name)
+        if crd is None:
+            raise HaltError(CLUSTER_DIFFERS.finding("This CRD was deleted during the run.", crd=name))
+        return crd
+
+    async def has(self, name: str, key: str | None) -> bool:
+        """Whether this record has put that definition in place, and it is still there."""
+        digests = {one["digest"] for one in self._journal.find("crd", name=name, key=key)}
+        return bool(digests) and spec_digest(await read_crd(self._client, name)) in digests
+
+    async def put(self, key: str, wanted: Json, saved: Mapping[str, Json], is_exact: bool = False) -> None:
+        """`key` names the definition in the journal. `saved` holds the CRDs as they were when the hop began."""
+        name = wanted["metadata"]["name"]
+        last = [one for one in self._journal.events if one["event"] in ("crd", "installed") and one["name"] == name][
+            -1:
+        ]
+        if [(one["event"], one["key"]) for one in last] == [("installed", key)] and await self.has(name, key):
+            return
+
+        def announce(crd: Crd) -> None:
+            self._journal.add("crd", name=name, key=key, digest=spec_digest(crd))
+            self._expected[name].add(spec_digest(crd))
+
+        owners = managed_entries(saved[name]) if name in saved else None
+        applier = "helm" if release_of(wanted) else applier_of(*saved.values())
+        crd = await install(self._client, wanted, applier=applier, owners=owners, is_exact=is_exact, announce=announce)
+        self._expected[name] &= {spec_digest(crd)}
+        self._journal.add("installed", name=name, key=key)
+
+    def expect_absent(self, name: str) -> None:
+        self._journal.add("crd", name=name, key=ABSENT, digest=ABSENT)
+        self._expected[name].add(ABSENT)
+
+    async def trim(self, crd: Crd) -> None:
+        """`crd` is as it was before its objects were rewritten: any change since then is refused."""
+        if (await self.live(crd.name)).data["status"]["storedVersions"] != [crd.storage_version]:
+            self._journal.add("trim", name=crd.name, version=crd.storage_version)
+            await set_stored_versions(self._client, crd, [crd.storage_version])

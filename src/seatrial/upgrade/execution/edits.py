@@ -1,0 +1,79 @@
+"""Finds, before a rollback writes anything, the edits that the old release cannot hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from seatrial.conversion.values import same
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.model.errors import SeatrialError
+from seatrial.model.findings import Finding
+from seatrial.model.paths import FieldPath
+from seatrial.model.rules.upgrade import LEFT_BEHIND
+from seatrial.model.text import count
+from seatrial.sandbox.session import open_sandbox
+from seatrial.sandbox.side import Side
+from seatrial.sources.cluster import server_version
+from seatrial.upgrade.execution.run import Run
+from seatrial.upgrade.execution.saving import objects_of
+from seatrial.upgrade.objects.content import body_of, has_same_content
+from seatrial.upgrade.objects.copying import original_of
+from seatrial.upgrade.objects.reshaping import is_marked
+from seatrial.upgrade.objects.restoring import WayBack
+
+
+@dataclass
+class Survey:
+    findings: list[Finding] = field(default_factory=list)
+    # Whether any object must be given other content.
+    reshapes: bool = False
+    # Each edited object's metadata, and its content in the old shape.
+    edited: list[tuple[Json, Json]] = field(default_factory=list)
+
+
+async def survey(run: Run, crd: Crd, way: WayBack, earlier: Sequence[WayBack] = ()) -> Survey:
+    """It saves each object that the record lacks as it is now. `earlier` leads on through the hops before."""
+    found, is_copy = Survey(), crd.name != way.converter.old.crd.name
+    is_converted_for_us = crd.has_webhook and way.converter.old.version in crd.served_versions
+    async for now in objects_of(run.client, crd, way.converter.old.version if is_converted_for_us else None):
+        uid = original_of(now["metadata"]) if is_copy else now["metadata"]["uid"]
+        if not uid or (is_copy and not way.history.before(uid)):
+            continue
+        result = way.of(now, uid)
+        found.findings += way.findings(now, result)
+        found.reshapes |= is_marked(now["metadata"]) or not has_same_content(result.data, now)
+        before = way.history.before(uid) if result.is_edited else None
+        if result.is_edited and not result.obstacles and not same(body_of(result.data), before and body_of(before)):
+            await way.history.keep(crd.name, now)
+            found.edited.append(
+                ({key: now["metadata"][key] for key in ("uid", "generation", "name")}, body_of(result.data))
+            )
+        for further in earlier if result.is_edited else ():
+            result = further.of(result.data, uid)
+            found.findings += further.findings(now, result)
+    return found
+
+
+async def refused_by_old(run: Run, way: WayBack, found: Survey) -> dict[tuple[str, int], list[FieldPath]]:
+    """Asks the sandbox. What the old CRD had against an object before the upgrade is not the edit's fault."""
+    old, refused = way.converter.old, {}
+    if not found.edited:
+        return {}
+    version = await server_version(run.client)
+    try:
+        async with open_sandbox(version, run.progress) as sandbox:
+            side = await Side.install(sandbox, old.crd)
+            for metadata, body in found.edited if side else ():
+                assert side
+                name = {"metadata": {"name": metadata["name"]}}
+                causes = (await side.create(body | name, old.version)).causes
+                if causes and (before := way.history.before(metadata["uid"])):
+                    known = {one.path for one in (await side.create(body_of(before) | name, old.version)).causes}
+                    causes = [one for one in causes if one.path not in known]
+                if causes:
+                    refused[metadata["uid"], metadata["generation"]] = [one.path for one in causes]
+    except SeatrialError as error:
+        # A rollback must not depend on a download. No value is lost without this check.
+        message = f"Whether the old CRD accepts {count(len(found.edited), 'edited object')} is unverified: {error}"
+        run.warnings.append(LEFT_BEHIND.finding(message, crd=old.crd.name))
+    return refused

@@ -1,0 +1,115 @@
+"""One process's work on one record: what its steps share."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from seatrial.kube.client import Client
+from seatrial.kube.durations import parse_duration
+from seatrial.kube.reply import ApiError, UnreachableError
+from seatrial.model.crd import Crd
+from seatrial.model.errors import SeatrialError
+from seatrial.model.findings import Finding
+from seatrial.model.progress import Progress
+from seatrial.model.rules.upgrade import CLUSTER_DIFFERS, STEP_FAILED
+from seatrial.storage.admission import read_admission
+from seatrial.storage.definitions import CrdChangedError
+from seatrial.storage.pacing import Limits
+from seatrial.storage.settling import pause, request_timeout
+from seatrial.upgrade.course import Course
+from seatrial.upgrade.execution.definitions import Definitions
+from seatrial.upgrade.formats.plan import Plan
+from seatrial.upgrade.formats.record import Record
+from seatrial.upgrade.formats.vault import Vault
+from seatrial.upgrade.halting import HaltError
+from seatrial.upgrade.objects.health import Health
+from seatrial.upgrade.objects.passes import Passes, Transform
+from seatrial.upgrade.objects.storing import Storer
+from seatrial.upgrade.operators.operator import Operator
+
+APPLY, ROLLBACK = "apply", "rollback"
+# How long a fault that may pass is given, such as a webhook that is still starting.
+_PATIENCE = 30
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    # In seconds. None is the server's request timeout for the first, and the plan's for the second.
+    settle: float | None = None
+    timeout: float | None = None
+    limits: Limits = field(default_factory=Limits)
+    discards_edits: bool = False
+    # False where it is known that no operator will answer.
+    judges: bool = True
+
+
+class Run:
+    def __init__(
+        self,
+        client: Client,
+        plan: Plan,
+        record: Record,
+        vault: Vault,
+        operators: Sequence[Operator],
+        options: RunOptions,
+        progress: Progress,
+    ) -> None:
+        self.client, self.plan, self.record, self.vault = client, plan, record, vault
+        self.operators, self.options, self.progress = operators, options, progress
+        self.journal, self.course = record.journal, Course(plan.crds, plan.conversion)
+        self.definitions = Definitions(client, record.journal, plan.crd_names)
+        self.health = Health(plan.reconciled)
+        self.timeout = parse_duration(plan.waves.timeout) if options.timeout is None else options.timeout
+        self.soak = parse_duration(plan.waves.soak)
+        self.warnings: list[Finding] = []
+
+    def has_begun(self, phase: str, hop: int, step: str) -> bool:
+        return bool(self.journal.find("step", phase=phase, hop=hop + 1, step=step))
+
+    def has_done(self, phase: str, hop: int, step: str) -> bool:
+        return bool(self.journal.find("done", phase=phase, hop=hop + 1, step=step))
+
+    async def step(self, phase: str, hop: int, step: str, text: str, work: Callable[[], Awaitable[None]]) -> None:
+        """Raises HaltError for every failure but a cluster or a disk that does not answer."""
+        await patiently(self.definitions.require_unchanged)
+        self.journal.add("step", phase=phase, hop=hop + 1, step=step, text=text)
+        self.progress.note(text)
+        await patiently(work)
+        self.journal.add("done", phase=phase, hop=hop + 1, step=step, **self.vault.seal)
+
+    async def storer(self, crd: Crd, leaving: Collection[str], allows_loss: bool = False) -> Storer:
+        return Storer(self.client, crd, await read_admission(self.client), leaving, self.record.folder, allows_loss)
+
+    def passes(self, transform: Transform) -> Passes:
+        return Passes(self.client, transform, self.options.limits, self.progress)
+
+    async def settle(self, since: float) -> None:
+        """A write that began before the storage version changed can land at the old one until it times out."""
+        seconds = await request_timeout(self.client) if self.options.settle is None else self.options.settle
+        await pause(max(since + seconds - time.monotonic(), 0), "Waiting for late writes to land", self.progress)
+
+
+async def patiently(work: Callable[[], Awaitable[None]]) -> None:
+    deadline = None
+    while True:
+        try:
+            return await _halting(work)
+        except HaltError as error:
+            deadline = deadline or time.monotonic() + _PATIENCE
+            if not error.may_pass or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(1)
+
+
+async def _halting(work: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await work()
+    except CrdChangedError as error:
+        raise HaltError(CLUSTER_DIFFERS.finding(f"During the run, a CRD {error}.")) from None
+    except SeatrialError as error:
+        status = error.reply.status if isinstance(error, ApiError) else None
+        if isinstance(error, UnreachableError) or status == 401:
+            raise
+        may_pass = isinstance(error, ApiError) and (error.reply.may_pass or status in (409, 410, 429))
+        raise HaltError(STEP_FAILED.finding(f"Seatrial {error}"), may_pass=may_pass) from None

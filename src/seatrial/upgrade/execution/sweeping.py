@@ -1,0 +1,39 @@
+"""Rewrites the objects of several CRDs until none can be left at an old version."""
+
+from collections.abc import Iterable, Sequence
+
+from seatrial.storage.listing import estimate_count
+from seatrial.upgrade.execution.run import Run
+from seatrial.upgrade.objects.history import History
+from seatrial.upgrade.objects.moving import Mover
+from seatrial.upgrade.objects.passes import Passes
+from seatrial.upgrade.objects.storing import Storer
+
+
+async def rewrite_all(run: Run, work: Sequence[Passes], title: str) -> None:
+    for passes in work:
+        run.progress.stage(f"{title} {passes.transform.crd.name}", await estimate_count(passes.collection) or None)
+        await passes.run()
+
+
+async def seal_off(run: Run, work: Sequence[tuple[Passes, Storer | None]], since: float) -> None:
+    """Rewrites what has changed once late writes have landed, and trims. `since` is when the storage version moved."""
+    if any(storer and len(storer.crd.stored_versions) > 1 for _, storer in work):
+        await run.settle(since)
+    for passes, storer in work:
+        run.progress.stage(f"Verifying {passes.transform.crd.name}")
+        if storer:
+            storer.carrier.settled = True
+        await passes.run(are_few=passes.has_visited, is_last=True)
+        if storer:
+            await run.definitions.trim(storer.live.crd)
+
+
+async def relabel(run: Run, hop: int, names: Iterable[str]) -> None:
+    """One managedFields entry that names a removed version breaks every server-side apply of its object."""
+    for name in names:
+        crd = await run.definitions.live(name)
+        if crd.served_versions:
+            storer = await run.storer(crd, leaving=())
+            passes = run.passes(Mover(storer, History(run.vault, hop)))
+            await passes.run(storer.has_stale_entries, are_few=True, is_last=True)

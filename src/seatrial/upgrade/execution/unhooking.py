@@ -1,0 +1,84 @@
+"""Takes objects back to the old storage version through the conversion webhook, while it still runs."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+
+from seatrial.kube.client import MERGE_PATCH, NO_RETRIES, Client
+from seatrial.kube.resources import Resource
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.model.rules.upgrade import EDIT_BLOCKS_ROLLBACK
+from seatrial.storage.editing import Editor
+from seatrial.upgrade.execution.digests import portable
+from seatrial.upgrade.execution.run import Run
+from seatrial.upgrade.execution.sweeping import rewrite_all, seal_off
+from seatrial.upgrade.halting import about, halt_on
+from seatrial.upgrade.objects.history import History
+from seatrial.upgrade.objects.storing import Storer
+
+_WAIT_FOR_WEBHOOK = 15
+_LOST = "The webhook cannot keep this value in the old storage version."
+
+
+def storing_at(crd: Crd, version: str) -> Json:
+    versions = [one | {"storage": one["name"] == version} for one in crd.spec["versions"]]
+    return portable(crd) | {"spec": crd.spec | {"versions": versions}}
+
+
+async def webhook_answers(client: Client, crd: Crd, versions: Sequence[str]) -> bool:
+    deadline = time.monotonic() + _WAIT_FOR_WEBHOOK
+    with contextlib.suppress(TimeoutError):
+        while time.monotonic() < deadline:
+            async with asyncio.timeout(_WAIT_FOR_WEBHOOK):
+                if all([await _converts_to(client, Resource.of(crd, version)) for version in versions]):
+                    return True
+            await asyncio.sleep(1)
+    return False
+
+
+async def _converts_to(client: Client, resource: Resource) -> bool:
+    """A list may come from the server's cache, so a dry run asks again."""
+    reply = await client.request("GET", resource.path(), params={"limit": "1"}, retries=NO_RETRIES)
+    for item in reply.body["items"] if reply.ok else ():
+        path = resource.path(item["metadata"].get("namespace"), item["metadata"]["name"])
+        tried = await client.request(
+            "PATCH", path, {}, params={"dryRun": "All"}, content_type=MERGE_PATCH, idempotent=True, retries=NO_RETRIES
+        )
+        return "conversion webhook" not in tried.message
+    return reply.ok
+
+
+async def carry_back(run: Run, crds: Sequence[Crd], history: History) -> None:
+    """Of CRDs that store the old version again. It looks at every object before it writes one."""
+    started, unhookers = time.monotonic(), []
+    for crd in crds:
+        storer = await run.storer(crd, crd.versions.keys() - {crd.storage_version}, allows_loss=True)
+        unhookers.append(_Unhooker(storer, history, run.options.discards_edits))
+        await run.passes(unhookers[-1]).run(goes_on=True)
+    for unhooker in unhookers:
+        unhooker.writes = True
+    work = [(run.passes(unhooker), unhooker.storer) for unhooker in unhookers]
+    await rewrite_all(run, [passes for passes, _ in work], "Taking back")
+    await seal_off(run, work, started)
+
+
+class _Unhooker:
+    """Status that cannot go back is no obstacle."""
+
+    def __init__(self, storer: Storer, history: History, discards_edits: bool) -> None:
+        self.crd, self.storer, self._history, self._discards_edits = storer.crd, storer, history, discards_edits
+        self.listed_versions = storer.carrier.listed_versions
+        self.writes = False
+
+    async def __call__(self, editor: Editor) -> bool:
+        if not self._discards_edits:
+            paths = [risk.path for risk in await self.storer.losses(editor) if risk.path[:1] != ("status",)]
+            halt_on(
+                about(EDIT_BLOCKS_ROLLBACK, self.crd, {"metadata": editor.sighting.metadata}, _LOST, p) for p in paths
+            )
+        if not self.writes:
+            return False
+        await self._history.keep(self.crd.name, await editor.view(self.listed_versions[0]))
+        return await self.storer.store(editor)

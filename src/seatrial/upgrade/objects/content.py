@@ -1,0 +1,71 @@
+"""The parts of an object, which are written and compared in different ways."""
+
+from seatrial.conversion.shapes import Shape
+from seatrial.conversion.values import copy, same
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, mapping, metadata_of
+from seatrial.model.loss import lost
+from seatrial.model.paths import FieldPath
+from seatrial.storage.shapes import schema_of
+
+_NOT_BODY = frozenset({"apiVersion", "kind", "metadata", "status"})
+# All that rules can change of metadata.
+MARKS = ("labels", "annotations")
+
+
+def body_of(data: Json) -> Json:
+    """What its owner declares: `spec`, as a rule."""
+    return {key: value for key, value in data.items() if key not in _NOT_BODY}
+
+
+def status_of(data: Json) -> Json:
+    return {"status": data["status"]} if "status" in data else {}
+
+
+def with_body(data: Json, source: Json) -> Json:
+    return {key: value for key, value in data.items() if key in _NOT_BODY} | body_of(source)
+
+
+def with_status(data: Json, source: Json) -> Json:
+    return {key: value for key, value in data.items() if key != "status"} | status_of(source)
+
+
+def marks_of(data: Json) -> Json:
+    return {key: mapping(metadata_of(data).get(key)) for key in MARKS}
+
+
+def has_same_content(first: Json, second: Json) -> bool:
+    return all(same(part(first), part(second)) for part in (body_of, status_of, marks_of))
+
+
+def reading_version(crd: Crd) -> str:
+    """The storage version, if it is served."""
+    return next(iter(crd.served_versions), crd.storage_version)
+
+
+class Form:
+    """One version of one CRD, as far as it decides what an object can hold."""
+
+    def __init__(self, crd: Crd, version: str) -> None:
+        self.crd, self.version = crd, version
+        self.identity = {"apiVersion": f"{crd.group}/{version}", "kind": crd.kind}
+        self.schema = schema_of(crd, version)
+        self._shape = Shape(self.schema, is_root=True)
+
+    def filled(self, data: Json) -> Json:
+        """With the defaults that a read would show."""
+        if self._shape.has_defaults:
+            self._shape.fill(data := _copy_of_content(data))
+        return data
+
+    def trimmed(self, data: Json) -> Json:
+        self._shape.trim(data := _copy_of_content(data))
+        return data
+
+    def misfits(self, data: Json) -> list[FieldPath]:
+        """The values that this version has no field for, or a field of another type."""
+        return list(lost(data, self.trimmed(data)))
+
+
+def _copy_of_content(data: Json) -> Json:
+    return data | dict(copy({key: value for key, value in data.items() if key != "metadata"}))

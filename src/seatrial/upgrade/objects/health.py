@@ -1,0 +1,117 @@
+"""Whether an operator has reconciled an object, and waiting until it has."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from seatrial.conversion.cel import Program
+from seatrial.conversion.errors import StepError
+from seatrial.kube.client import Client
+from seatrial.kube.reply import ApiError
+from seatrial.kube.resources import Resource
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, mapping
+from seatrial.model.text import shorten
+from seatrial.storage.listing import key_of
+from seatrial.upgrade.objects.content import reading_version
+
+_READ_ONE_BY_ONE = 20
+_SHORTEST_PAUSE = 0.2
+
+
+@dataclass(frozen=True)
+class Ailment:
+    reason: str
+    # The operator says so, as opposed to having said nothing yet.
+    is_reported: bool
+
+
+class Health:
+    def __init__(self, expressions: Mapping[str, str]) -> None:
+        self._programs = {kind: Program(source) for kind, source in expressions.items()}
+
+    def can_judge(self, crd: Crd) -> bool:
+        schema = crd.schema(reading_version(crd))
+        return "status" in mapping(schema.get("properties")) or bool(schema.get("x-kubernetes-preserve-unknown-fields"))
+
+    def ailment(self, data: Json) -> Ailment | None:
+        status = mapping(data.get("status"))
+        if not status:
+            return Ailment("The operator wrote no status.", False)
+        conditions = status.get("conditions") if isinstance(status.get("conditions"), list) else []
+        ready = next((one for one in map(mapping, conditions or []) if one.get("type") == "Ready"), {})
+        observed = ready.get("observedGeneration", status.get("observedGeneration"))
+        if isinstance(observed, int) and observed < data["metadata"]["generation"]:
+            return Ailment("Its status is about an earlier generation.", False)
+        if program := self._programs.get(data["kind"]):
+            return _by_expression(program, data)
+        if not ready:
+            return Ailment("Its status has no Ready condition.", False)
+        # A condition's message can quote the object, and its reason cannot.
+        reason = f" ({shorten(str(ready['reason']), 80)})" if ready.get("reason") else ""
+        return None if ready.get("status") == "True" else Ailment(f"Ready is not True{reason}.", True)
+
+
+def _by_expression(program: Program, data: Json) -> Ailment | None:
+    try:
+        answer = program.run({"self": data})
+    except StepError as error:
+        return Ailment(f"In spec.reconciled, {error.cause}.", False)
+    return None if answer is True else Ailment("Its expression in spec.reconciled is not true.", True)
+
+
+Expected = Mapping[str, tuple[Crd, Collection[str]]]
+# By the names of the CRD and of the object.
+Ailing = dict[tuple[str, str], Ailment]
+
+
+async def await_reconciled(
+    client: Client,
+    expected: Expected,
+    health: Health,
+    timeout: float,
+    *,
+    counts: Callable[[Ailment], bool] = lambda _: True,
+    is_hopeless: Callable[[], bool] = lambda: False,
+) -> Ailing:
+    """Returns those that are not, once none has recovered for `timeout` seconds. A deleted object is no failure."""
+    fewest, deadline = None, 0.0
+    while True:
+        started, gives_up = time.monotonic(), is_hopeless()
+        ailing: Ailing = {}
+        for name, (crd, keys) in expected.items():
+            ailing |= {(name, key): one async for key, one in _ailments(client, crd, keys, health) if counts(one)}
+        if fewest is None or len(ailing) < fewest:
+            fewest, deadline = len(ailing), time.monotonic() + timeout
+        if not ailing or gives_up or started > deadline:
+            return ailing
+        await asyncio.sleep(max(_SHORTEST_PAUSE, 2 * (time.monotonic() - started)))
+
+
+async def _ailments(
+    client: Client, crd: Crd, keys: Collection[str], health: Health
+) -> AsyncIterator[tuple[str, Ailment]]:
+    try:
+        async for data in read_some(client, crd, keys):
+            if not data["metadata"].get("deletionTimestamp") and (ailment := health.ailment(data)):
+                yield key_of(data["metadata"]), ailment
+    except ApiError as error:
+        if not error.reply.may_pass:
+            raise
+        for key in keys:
+            yield key, Ailment(f"It cannot be read: {shorten(error.reply.message, 300)}", True)
+
+
+async def read_some(client: Client, crd: Crd, keys: Collection[str]) -> AsyncIterator[Json]:
+    resource = Resource.of(crd, reading_version(crd))
+    if len(keys) > _READ_ONE_BY_ONE:
+        async for data in client.items(resource.path()):
+            if key_of(data["metadata"]) in keys:
+                yield data
+        return
+    for key in keys:
+        namespace, _, name = key.rpartition("/")
+        reply = await client.request("GET", resource.path(namespace, name))
+        if reply.status != 404 or not mapping(reply.body.get("details")).get("name"):
+            yield reply.require(f"read the {crd.kind} {key}")

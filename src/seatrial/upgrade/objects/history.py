@@ -1,0 +1,51 @@
+"""What the record holds on each object, for one hop of the upgrade."""
+
+from dataclasses import dataclass
+
+from seatrial.model.document import Json
+from seatrial.upgrade.formats.vault import FIRST, Vault
+
+
+@dataclass(frozen=True)
+class History:
+    vault: Vault
+    hop: int
+
+    @property
+    def converted(self) -> str:
+        """The shelf that notes each converting write."""
+        return f"converted-{self.hop + 1}"
+
+    @property
+    def restored(self) -> str:
+        return f"restored-{self.hop + 1}"
+
+    def before(self, uid: str) -> Json | None:
+        """The object's last known state in the old shape."""
+        return self.vault.get(self._before, uid) or (None if self.hop else self.vault.get(FIRST, uid))
+
+    def is_current(self, metadata: Json) -> bool:
+        """Whether `before` is the object as it is now."""
+        uid = metadata["uid"]
+        known = self.vault.version_of(self._before, uid) or (None if self.hop else self.vault.version_of(FIRST, uid))
+        return bool(known == metadata["resourceVersion"])
+
+    def has(self, shelf: str, uid: str) -> bool:
+        return self.vault.version_of(shelf, uid) is not None
+
+    async def keep_before(self, crd: str, data: Json) -> None:
+        if not self.is_current(data["metadata"]):
+            await self.vault.put(self._before, crd, data["metadata"], data)
+
+    async def keep(self, crd: str, data: Json) -> None:
+        """Any other state that a write is about to replace."""
+        metadata = data["metadata"]
+        if (
+            not self.is_current(metadata)
+            and self.vault.version_of("seen", metadata["uid"]) != metadata["resourceVersion"]
+        ):
+            await self.vault.put("seen", crd, metadata, data)
+
+    @property
+    def _before(self) -> str:
+        return f"before-{self.hop + 1}"

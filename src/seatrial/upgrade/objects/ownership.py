@@ -1,0 +1,127 @@
+"""Gives each field's owners the field that it becomes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from seatrial.conversion.rules import Converted
+from seatrial.model.document import Json, mapping
+from seatrial.model.paths import FieldPath
+from seatrial.storage.field_sets import Owned, as_fields, first_undeclared, item_step, paths_in, with_list_items
+from seatrial.storage.relabelling import is_ours
+from seatrial.storage.shapes import field_of, item_of
+from seatrial.upgrade.objects.content import Form, body_of, status_of
+
+
+class _Node(NamedTuple):
+    owned: Owned
+    # Nothing below it can have an owner of its own.
+    is_whole: bool
+
+
+class Lineage:
+    """Which part of an object in the old shape each part of the converted object comes from."""
+
+    def __init__(self, old: Json, old_form: Form, converted: Converted, new_form: Form) -> None:
+        before, after = (
+            dict(_nodes(body_of(data) | status_of(data), form.schema))
+            for data, form in ((old, old_form), (converted.data, new_form))
+        )
+        self._old_form, self._new_form = old_form, new_form
+        self._old, self._new = ({node.owned for node in nodes.values()} for nodes in (before, after))
+        self._pairs = [
+            (origin, node.owned)
+            for path, node in after.items()
+            for origin in _origins(before, converted.original_path(path), node.is_whole)
+        ]
+
+    def forward(self, entries: Iterable[Json]) -> list[Json]:
+        return _carried(entries, self._pairs, self._old, self._new_form)
+
+    def backward(self, entries: Iterable[Json], originals: Sequence[Json]) -> list[Json]:
+        """A value that the rules dropped goes back to whoever had it in `originals`."""
+        carried = _carried(entries, [(new, old) for old, new in self._pairs], self._new, self._old_form)
+        orphans = self._old - {path for entry in carried for path in _paths(entry)}
+        return merged([*carried, *(_with_paths(entry, _paths(entry) & orphans) for entry in originals)])
+
+
+def handed_back(current: Sequence[Json], intended: Sequence[Json]) -> list[Json]:
+    """Our write made us the owner of what it changed. What others have written since stays theirs."""
+    ours = {path for entry in current if is_ours(entry) for path in _paths(entry)}
+    others = [entry for entry in current if not is_ours(entry)]
+    return merged([*others, *(_with_paths(entry, _paths(entry) & ours) for entry in intended)])
+
+
+def as_originally(entries: Iterable[Json], originals: Sequence[Json]) -> list[Json]:
+    """An entry that owns what it once did gets its old apiVersion back."""
+    known = {(*_manager(entry), frozenset(_paths(entry))): entry for entry in originals}
+    return merged(known.get((*_manager(entry), frozenset(_paths(entry))), entry) for entry in entries)
+
+
+def merged(entries: Iterable[Json]) -> list[Json]:
+    """The server keeps only one of two entries with the same identity. For an apply, that leaves out the version."""
+    found: dict[tuple[object, ...], Json] = {}
+    for entry in entries:
+        identity = (*_manager(entry), entry.get("operation") == "Apply" or entry.get("apiVersion"))
+        if first := found.get(identity):
+            found[identity] = _with_paths(first, _paths(first) | _paths(entry))
+        elif entry.get("fieldsV1"):
+            found[identity] = entry
+    return list(found.values())
+
+
+def _carried(entries: Iterable[Json], pairs: list[tuple[Owned, Owned]], known: set[Owned], goal: Form) -> list[Json]:
+    successors = defaultdict(list)
+    for origin, successor in pairs:
+        successors[origin].append(successor)
+    carried = []
+    for entry in entries:
+        paths: set[Owned] = set()
+        for path in _paths(entry):
+            if path in known:
+                for successor in successors[path]:
+                    paths |= {path} if successor == path else with_list_items(successor)
+            elif first_undeclared(path, goal.schema) is None:
+                paths.add(path)
+        carried.append(_with_paths(entry, paths) | {"apiVersion": goal.identity["apiVersion"]})
+    return merged(entry for entry in carried if not is_ours(entry))
+
+
+def _origins(nodes: dict[FieldPath, _Node], path: FieldPath, is_whole: bool) -> list[Owned]:
+    if node := nodes.get(path):
+        if is_whole and not node.is_whole:
+            return [one.owned for below, one in nodes.items() if below[: len(path)] == path]
+        return [node.owned]
+    above = next(filter(None, (nodes.get(path[:length]) for length in range(len(path) - 1, 0, -1))), None)
+    return [above.owned] if above and above.is_whole else []
+
+
+def _nodes(value: Any, schema: Json, path: FieldPath = (), owned: Owned = ()) -> Iterator[tuple[FieldPath, _Node]]:
+    children: list[tuple[str | int, str, Any, Json]] = []
+    if isinstance(value, dict) and schema.get("x-kubernetes-map-type") != "atomic":
+        children = [(name, f"f:{name}", item, field_of(schema, name) or {}) for name, item in value.items()]
+    elif isinstance(value, list) and (names := schema.get("x-kubernetes-list-map-keys")):
+        keys = [{name: item[name] for name in names if name in mapping(item)} for item in value]
+        children = [(n, item_step("k:", keys[n]), item, item_of(schema)) for n, item in enumerate(value)]
+    elif isinstance(value, list) and schema.get("x-kubernetes-list-type") == "set":
+        children = [(n, item_step("v:", item), None, {}) for n, item in enumerate(value)]
+    if path:
+        yield path, _Node(owned, not (children or isinstance(value, dict)) or _is_atomic(schema))
+    for key, step, item, below in children:
+        yield from _nodes(item, below, (*path, key), (*owned, step))
+
+
+def _is_atomic(schema: Json) -> bool:
+    return bool(schema.get("x-kubernetes-map-type") == "atomic")
+
+
+def _manager(entry: Json) -> tuple[object, ...]:
+    return entry.get("manager"), entry.get("operation"), entry.get("subresource")
+
+
+def _paths(entry: Json) -> set[Owned]:
+    return set(paths_in(mapping(entry.get("fieldsV1"))))
+
+
+def _with_paths(entry: Json, paths: Iterable[Owned]) -> Json:
+    return entry | {"fieldsV1": as_fields(paths)}

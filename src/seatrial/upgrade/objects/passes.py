@@ -1,0 +1,108 @@
+"""Runs a transform over the objects of one CRD, and remembers which of them need no second visit."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Protocol
+
+from seatrial.kube.client import Client
+from seatrial.kube.resources import Resource
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json
+from seatrial.model.findings import Finding
+from seatrial.model.progress import Progress
+from seatrial.model.rules.upgrade import STEP_FAILED
+from seatrial.storage.editing import Editor
+from seatrial.storage.listing import Collection, Sighting, sightings
+from seatrial.storage.pacing import Limits
+from seatrial.storage.rewrite import Cause, Missed, rewrite
+from seatrial.upgrade.halting import HaltError, about, refusal
+from seatrial.upgrade.objects.content import reading_version
+
+_CONTENDED = "Other writers changed it again before each of many attempts."
+
+
+class Transform(Protocol):
+    """Raises HaltError for an object that it cannot handle, and returns False for one that it should see again."""
+
+    @property
+    def crd(self) -> Crd: ...
+
+    @property
+    def listed_versions(self) -> list[str]: ...
+
+    async def __call__(self, editor: Editor) -> bool: ...
+
+
+class Passes:
+    def __init__(self, client: Client, transform: Transform, limits: Limits, progress: Progress) -> None:
+        self.transform, self._limits, self._progress = transform, limits, progress
+        self.collection = collection_of(client, transform.crd)
+        # By uid, the resourceVersion at which the object was left.
+        self._left: dict[str, str] = {}
+
+    async def run(
+        self,
+        wanted: Callable[[Json], bool] = lambda _: True,
+        *,
+        are_few: bool = False,
+        is_last: bool = False,
+        goes_on: bool = False,
+    ) -> None:
+        """`wanted` picks by metadata. If they `are_few`, reading each is cheaper than listing all in full.
+
+        The first failure ends the pass, unless it `goes_on`. After one that `is_last`, no object may be left out.
+        """
+        failures: list[Finding] = []
+
+        async def pending() -> AsyncGenerator[Sighting]:
+            async for one in sightings(self.collection, () if are_few else self.transform.listed_versions):
+                if self._left.get(one.metadata["uid"]) != one.resource_version and wanted(one.metadata):
+                    yield one
+
+        async def attempt(editor: Editor) -> bool:
+            try:
+                return await self.transform(editor)
+            except HaltError as error:
+                if not goes_on or error.may_pass:
+                    raise
+                failures.extend(error.findings)
+                return False
+
+        def record(sighting: Sighting, result: bool | Missed) -> None:
+            self._progress.advance()
+            if result is True:
+                self._left[sighting.metadata["uid"]] = sighting.resource_version
+            elif isinstance(result, Missed) and (is_last or result.reply):
+                _raise_unless_deleted(self.transform.crd, sighting, result)
+
+        await rewrite(pending(), attempt, collection=self.collection, record=record, limits=self._limits)
+        if failures:
+            raise HaltError(*failures)
+
+    @property
+    def has_visited(self) -> bool:
+        return bool(self._left)
+
+
+def collection_of(client: Client, crd: Crd) -> Collection:
+    return Collection(client, Resource.of(crd, reading_version(crd)))
+
+
+async def visit(client: Client, crd: Crd, data: Json, transform: Callable[[Editor], Awaitable[object]]) -> None:
+    """Of one object, which was read at the CRD's reading version."""
+
+    async def only() -> AsyncGenerator[Sighting]:
+        yield Sighting(data["metadata"], {reading_version(crd): data})
+
+    def record(sighting: Sighting, result: object) -> None:
+        if isinstance(result, Missed):
+            _raise_unless_deleted(crd, sighting, result)
+
+    await rewrite(only(), transform, collection=collection_of(client, crd), record=record, limits=Limits(1))
+
+
+def _raise_unless_deleted(crd: Crd, sighting: Sighting, missed: Missed) -> None:
+    subject = {"metadata": sighting.metadata}
+    if missed.reply:
+        raise refusal(crd, subject, missed.reply)
+    if missed.cause is Cause.CONTENDED:
+        raise HaltError(about(STEP_FAILED, crd, subject, _CONTENDED), may_pass=True)

@@ -1,0 +1,1 @@
+"""The ways to stop, replace and restore an operator."""

@@ -1,0 +1,81 @@
+"""What a plan cannot embed, because it holds Secrets or may: a chart, its values, and manifests of Secrets."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from seatrial.model.document import Document, Json, mapping
+from seatrial.model.errors import InputError
+from seatrial.model.reading import parse, read_file
+from seatrial.model.release import Scan
+from seatrial.sources.charts import fetch_chart
+from seatrial.sources.files import read_manifests
+from seatrial.sources.spec import ChartValues, Form, Source, SourceOptions
+from seatrial.upgrade.formats.plan import digest_of
+from seatrial.upgrade.operators.resources import is_secret, ref_of
+
+
+@dataclass(frozen=True)
+class Materials:
+    # A private copy, with copies of its values, so that what is used is what was pinned.
+    chart: Source | None = None
+    secrets: list[Json] = field(default_factory=list, repr=False)
+    pins: dict[str, str] = field(default_factory=dict)
+
+
+def copy_chart(source: Source, scratch: Path, base: Path) -> Materials:
+    """Pins are named from `base`, the Upgrade file's folder."""
+    (scratch / "pulled").mkdir(parents=True)
+    found = fetch_chart(source, scratch / "pulled")
+    if found.is_dir():
+        chart = Path(shutil.copytree(found, scratch / "chart", ignore=shutil.ignore_patterns(".git")))
+        files = {str(file.relative_to(chart)): file for file in sorted(chart.rglob("*")) if file.is_file()}
+        content = orjson.dumps({name: digest_of(file.read_bytes()) for name, file in files.items()})
+    else:
+        chart = Path(shutil.copyfile(found, scratch / "chart.tgz"))
+        content = chart.read_bytes()
+    pins, copies = {"the chart": digest_of(content)}, []
+    for index, file in enumerate(source.values.files):
+        try:
+            copies.append(str(shutil.copyfile(file, scratch / f"values-{index}.yaml")))
+        except OSError as error:
+            raise InputError(file, None, f"cannot be read: {error.strerror}") from None
+        pins[os.path.relpath(file, base)] = digest_of(Path(copies[-1]).read_bytes())
+    values = ChartValues(tuple(copies), source.values.assignments)
+    return Materials(replace(source, target=str(chart), version="", values=values), pins=pins)
+
+
+def pin_secrets(source: Source, documents: Sequence[Document], base: Path) -> Materials:
+    secrets = [document for document in documents if is_secret(ref_of(document.data))]
+    if source.form is Form.PATH:
+        files = {str(document.origin.start.file) for document in secrets}
+        pins = {os.path.relpath(file, base): digest_of(Path(file).read_bytes()) for file in sorted(files)}
+    else:
+        pins = {
+            str(ref_of(one.data)): digest_of(orjson.dumps(one.data, option=orjson.OPT_SORT_KEYS)) for one in secrets
+        }
+    return Materials(secrets=[document.data for document in secrets], pins=pins)
+
+
+def read_secrets(source: Source, options: SourceOptions, base: Path) -> Materials:
+    return pin_secrets(source, [document for document, _ in read_manifests(source, options, Scan())], base)
+
+
+def values_of(materials: Materials) -> list[Json]:
+    """One mapping for each values file, and one for each assignment."""
+    if materials.chart is None:
+        return []
+    values = materials.chart.values
+    found = [mapping(document.data) for file in values.files for document in parse(read_file(Path(file)), file)]
+    for assignment in (one for text in values.assignments for one in text.split(",")):
+        path, _, value = assignment.partition("=")
+        nested: Any = value
+        for key in reversed(path.partition("[")[0].split(".")):
+            nested = {key: nested}
+        found.append(nested)
+    return found

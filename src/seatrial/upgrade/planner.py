@@ -1,0 +1,244 @@
+"""`plan`: from an Upgrade file to a rehearsed plan. It only reads the user's cluster."""
+
+import contextlib
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from seatrial.kube.client import Client
+from seatrial.kube.durations import parse_duration
+from seatrial.kube.kubeconfig import connect
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.document import Location, Origin
+from seatrial.model.findings import Coverage, Finding, Report, Severity
+from seatrial.model.progress import Progress
+from seatrial.model.rules.objects import UNVERIFIED
+from seatrial.model.rules.upgrade import REHEARSAL_UNVERIFIED
+from seatrial.model.settings import Settings
+from seatrial.model.text import count
+from seatrial.programs.scratch import private_folder
+from seatrial.sandbox.binaries import find_binaries, parse_minor
+from seatrial.sandbox.relay import Webhook
+from seatrial.sources.spec import Form
+from seatrial.upgrade.course import Course
+from seatrial.upgrade.formats.plan import Plan, digest_of
+from seatrial.upgrade.formats.request import Request
+from seatrial.upgrade.gitops import find_kept, reversions
+from seatrial.upgrade.halting import HaltError
+from seatrial.upgrade.objects.health import Health
+from seatrial.upgrade.operators.deployed import Setting
+from seatrial.upgrade.operators.resources import Resources, is_secret, ref_of
+from seatrial.upgrade.operators.scrubbing import Scrubber
+from seatrial.upgrade.planning.drafting import Drafting, judged
+from seatrial.upgrade.planning.git_changes import git_changes
+from seatrial.upgrade.planning.inputs import Inputs, gather, identify
+from seatrial.upgrade.planning.owning import divide_up, signers_of
+from seatrial.upgrade.rehearsal.in_cluster import ClusterStage
+from seatrial.upgrade.rehearsal.in_sandbox import SandboxStage
+from seatrial.upgrade.rehearsal.kits import installed_kit, kit_of, named_objects
+from seatrial.upgrade.rehearsal.searching import Search
+from seatrial.upgrade.rehearsal.stage import Stage
+from seatrial.upgrade.rehearsal.watching import Watch
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    cluster: ClusterOptions
+    # Where the plan will lie.
+    out: Path
+    ask: Callable[[str], Awaitable[None]]
+    settings: Settings | None = None
+    webhook: Webhook | None = None
+
+
+@dataclass
+class Planned:
+    findings: list[Finding] = field(default_factory=list)
+    # As far as it got. It may be signed only if it `is_whole`.
+    plan: Plan | None = None
+    is_whole: bool = False
+
+    def report(self) -> Report:
+        plan = self.plan
+        judged = {"crds": len(plan.crd_names), "objects": len(plan.inventory)} if plan else {}
+        unique = {finding.id: finding for finding in self.findings}
+        return Report(list(unique.values()), Coverage(judged, not_checked=plan.unverified if plan else []))
+
+
+async def make_plan(request: Request, options: PlanOptions, progress: Progress) -> Planned:
+    source, cluster = request.sources[0], options.cluster
+    if source.form is Form.CLUSTER and source.target:
+        cluster = replace(cluster, context=source.target)
+    planned = Planned()
+    with private_folder() as scratch:
+        async with Client(connect(cluster)) as client:
+            try:
+                inputs = await gather(request, client, scratch, progress)
+                await _Planner(request, inputs, client, replace(options, cluster=cluster), scratch, progress).fill(
+                    planned
+                )
+            except HaltError as error:
+                planned.findings += error.findings
+    return planned
+
+
+@dataclass
+class _Planner:
+    request: Request
+    inputs: Inputs
+    client: Client
+    options: PlanOptions
+    scratch: Path
+    progress: Progress
+
+    async def fill(self, planned: Planned) -> None:
+        inputs, spec, settings = self.inputs, self.request.spec, self.options.settings
+        where = Origin(Location(cluster=self.client.connection.name))
+        drafting = Drafting(
+            inputs.rules,
+            spec.bridge,
+            settings,
+            self.options.webhook,
+            where,
+            self.scratch,
+            self.progress,
+            [inputs.stock],
+        )
+        release, last = inputs.live, inputs.shipments[-1]
+        for shipment, delivery in zip(inputs.shipments, inputs.deliveries, strict=True):
+            if not (reached := await drafting.add_hop(release, shipment, delivery, shipment is last)):
+                break
+            release = reached
+        objects = ((crd, data) for name, crd in inputs.live.crds.items() for data in inputs.stock.of(name))
+        shares, unowned = divide_up(objects, spec.owners)
+        planned.findings = [*inputs.findings, *drafting.findings, *unowned]
+        if not reached or judged(planned.findings, settings).reaches(Severity.ERROR):
+            return
+        planned.findings += drafting.unused_rules()
+        draft = Plan(
+            name=self.request.name,
+            created=datetime.now(UTC).replace(microsecond=0),
+            cluster=inputs.cluster,
+            window=spec.window,
+            signers=signers_of(shares, spec.approvers),
+            owners=spec.owners,
+            shares=shares,
+            hops=drafting.hops,
+            waves=spec.waves,
+            reconciled=spec.reconciled,
+            conversion=inputs.conversion,
+            upgrade_file=os.path.relpath(self.request.path, self.options.out.absolute().parent),
+            upgrade_digest=digest_of(self.request.path.read_bytes()),
+            inventory={one["metadata"]["uid"]: one["metadata"]["resourceVersion"] for one in inputs.stock.everything()},
+            crds=drafting.crds,
+        )
+        search = Search(draft, drafting.stocks, {name: crd.stored_versions for name, crd in inputs.live.crds.items()})
+        search.unverified += drafting.unverified
+        planned.is_whole = await self._search(search)
+        planned.plan, planned.findings = search.plan, planned.findings + search.findings
+        if planned.is_whole:
+            await self._complete(planned, search.plan, list(dict.fromkeys(search.unverified)))
+
+    async def _complete(self, planned: Planned, plan: Plan, unverified: list[str]) -> None:
+        assert plan.rehearsal
+        if plan.rehearsal.place == "cluster":
+            planned.findings = [one for one in planned.findings if one.rule != UNVERIFIED.name]
+        kept = await find_kept(self.client, plan.hops)
+        planned.findings += [replace(one, severity=Severity.WARNING) for one in reversions(kept)]
+        planned.findings += [
+            REHEARSAL_UNVERIFIED.finding(f"Not verified: {part}.", variant=part) for part in unverified
+        ]
+        unverified += [
+            "admission webhooks and policies" + (" other than the operator's" * (plan.rehearsal.place == "cluster"))
+        ]
+        settings = self.options.settings
+        report = judged(planned.report().findings, settings)
+        planned.is_whole = not report.reaches(Severity.ERROR)
+        planned.plan = plan.model_copy(
+            update={
+                "unverified": unverified,
+                "findings": [finding.to_json() for finding in report.findings],
+                "exceptions": [one for one in report.extra.get("exceptions", []) if one["status"] == "used"],
+                "severities": {rule: str(one) for rule, one in ((settings and settings.severities) or {}).items()},
+                "git": git_changes(plan.hops, Course(plan.crds, plan.conversion), kept),
+            }
+        )
+
+    async def _search(self, search: Search) -> bool:
+        spec, inputs, folder = self.request.spec, self.inputs, self.request.path.parent
+        rehearsal, health = spec.rehearsal, Health(spec.reconciled)
+        binaries = await find_binaries(parse_minor(inputs.cluster.kubernetes), self.progress)
+        scrubber = Scrubber.of(*(one.materials for one in (*inputs.shipments, *filter(None, [inputs.before]))))
+        failing = {
+            one["metadata"]["uid"]
+            for one in inputs.stock.everything()
+            if (ill := health.ailment(one)) and ill.is_reported
+        }
+
+        def watch(stage: Stage) -> Watch:
+            timeout = parse_duration(rehearsal.timeout) if rehearsal and rehearsal.timeout else stage.usual_timeout
+            return Watch(
+                stage, health, timeout, rehearsal.passive if rehearsal else (), failing, scrubber, self.progress
+            )
+
+        async with contextlib.AsyncExitStack() as stack:
+            plain = watch(await stack.enter_async_context(SandboxStage(binaries, [], folder, self.options.webhook)))
+            if rehearsal is None:
+                return await search.run(None, plain)
+            stage: Stage
+            if rehearsal.operator:
+                commands = self.request.commands
+                scrubber.add_settings([command.env for command in commands])
+                await self.options.ask(_consent("on this machine, as you"))
+                stage = await stack.enter_async_context(SandboxStage(binaries, commands, folder, self.options.webhook))
+            else:
+                stage = await self._cluster_stage(stack, search.plan, scrubber)
+            stage.named = await named_objects(Resources(self.client), self.request)
+            for secret in (data for data in stage.named if is_secret(ref_of(data))):
+                scrubber.add_secret(secret)
+            unjudged = [
+                crd
+                for name, crd in inputs.live.crds.items()
+                if inputs.stock.counts.get(name) and not watch(stage).judges(crd)
+            ]
+            search.unverified += [
+                f"what the operator makes of {crd.kind} objects, which get no status" for crd in unjudged
+            ]
+            search.unverified += [f"{count(len(failing), 'object')} that the operator does not reconcile today"] * bool(
+                failing
+            )
+            return await search.run(watch(stage), plain)
+
+    async def _cluster_stage(self, stack: contextlib.AsyncExitStack, plan: Plan, scrubber: Scrubber) -> Stage:
+        request, inputs = self.request, self.inputs
+        assert request.spec.rehearsal
+        cluster = ClusterOptions(self.options.cluster.kubeconfig, request.spec.rehearsal.context)
+        client = await stack.enter_async_context(Client(connect(cluster)))
+        if (await identify(client)).uid == inputs.cluster.uid:
+            raise request.mistake("this is the cluster to be upgraded; name a disposable one", "rehearsal", "context")
+        deliveries = [one for one in inputs.deliveries if one and one.by != "hand"]
+        if len(deliveries) < len(inputs.deliveries):
+            cause = "a release has no operator to install; give commands in rehearsal.operator, or leave rehearsal out"
+            raise request.mistake(cause, "rehearsal", "context")
+        secrets = {name.partition("/")[2] for name in request.spec.rehearsal.secrets}
+        first = await installed_kit(
+            Resources(self.client), deliveries[0], inputs.before, inputs.installed, secrets, self.scratch / "installed"
+        )
+        kits = [first, *map(kit_of, deliveries, inputs.shipments)]
+        for secret in (data for one in inputs.shipments for data in one.manifests if is_secret(ref_of(data))):
+            scrubber.add_secret(secret)
+        crds = [{route.crd: plan.crds[route.old] for route in plan.hops[0].routes if route.old}]
+        crds += [{route.crd: plan.crds[route.new] for route in hop.routes if route.new} for hop in plan.hops]
+        await self.options.ask(_consent(f"in cluster {client.connection.name}, in place of any that is there"))
+        return await stack.enter_async_context(
+            ClusterStage(Setting(client, cluster, self.progress, self.options.ask), kits, crds)
+        )
+
+
+def _consent(place: str) -> str:
+    return (
+        f"The rehearsal will run each release's operator {place}. It gets copies of your objects, can reach the "
+        "network, and may act on what they describe."
+    )

@@ -1,0 +1,1 @@
+"""Works out what a plan holds. Nothing here writes to a cluster."""

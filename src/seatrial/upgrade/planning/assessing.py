@@ -1,0 +1,86 @@
+"""Asks `check` about one hop, and leaves out what the plan's own steps take care of."""
+
+from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
+from dataclasses import replace
+
+from seatrial.check.check import CheckOptions, check
+from seatrial.conversion.errors import ConversionError
+from seatrial.conversion.rules import Rules
+from seatrial.model.crd import Crd
+from seatrial.model.document import Document, Json, Origin
+from seatrial.model.findings import Finding, Severity
+from seatrial.model.progress import Progress
+from seatrial.model.release import Release
+from seatrial.model.rules import crds as of_crds
+from seatrial.model.rules import objects as of_objects
+from seatrial.model.rules.conversion import CONVERSION_FAILED
+from seatrial.sandbox.relay import Webhook
+from seatrial.sources.objects import Found, Role, sights_of
+from seatrial.upgrade.halting import about
+from seatrial.upgrade.objects.converter import Converter
+from seatrial.upgrade.planning.chains import Chain, rules_to_judge_by
+from seatrial.upgrade.planning.stock import Stock
+
+_OF_HELM = (of_crds.HELM_DELETES_CRD, of_crds.HELM_SKIPS_CRD, of_crds.HELM_CANNOT_ADOPT_CRD)
+_HANDLED = frozenset(rule.name for rule in (of_crds.ROLLBACK_BLOCKED, *_OF_HELM))
+
+
+async def assess(
+    old: Release,
+    new: Release,
+    chains: Mapping[str, Chain],
+    rules: Rules,
+    stock: Stock,
+    where: Origin,
+    webhook: Webhook | None,
+    progress: Progress,
+) -> list[Finding]:
+    async def objects() -> AsyncGenerator[Found]:
+        for name, crd in old.crds.items():
+            for data in stock.of(name):
+                for found in sights_of(Document(data, where), crd):
+                    yield found
+            for data in stock.of(name, views=True):
+                yield Found(Document(data, where), crd, Role.OWNER_VIEW)
+
+    options = CheckOptions(webhook=webhook, conversion=rules_to_judge_by(chains, old.crds, new.crds, rules))
+    report = await check(old, replace(new, is_chart=False), objects(), options=options, progress=progress)
+    findings = [finding for finding in report.findings if not _is_handled(finding, chains, new.crds)]
+    known = {
+        (one.crd, one.object and (one.object.namespace, one.object.name), one.path)
+        for one in findings
+        if one.severity is Severity.ERROR
+    }
+    for name, chain in chains.items():
+        if goal := chain.copies_to or new.crds.get(name):
+            converter = Converter(old.crds[name], goal, chain.rules, rules, {}, chain.by_webhook)
+            for data in stock.of(name):
+                key = data["metadata"].get("namespace"), data["metadata"]["name"]
+                findings += (
+                    replace(one, location=where.start)
+                    for one in _losses(converter, old.crds[name], data)
+                    if (name, key, one.path) not in known
+                )
+    return findings
+
+
+def _is_handled(finding: Finding, chains: Mapping[str, Chain], kept: Collection[str]) -> bool:
+    chain = chains.get(finding.crd or "")
+    is_stored_version = finding.rule == of_crds.UPDATE_REFUSED.name and finding.variant == "versions"
+    is_copied = finding.rule == of_crds.REMOVED.name and bool(chain and chain.copies_to)
+    # Its manifest's new apiVersion is among the plan's changes for git.
+    is_relabelled = finding.rule == of_objects.UNSERVED.name and finding.path == ("apiVersion",) and finding.crd in kept
+    # A schema change that hits no object is `check`'s advice, and nothing for a signer to weigh.
+    return finding.rule in _HANDLED or is_stored_version or is_copied or is_relabelled or finding.extra.get("hits") == 0
+
+
+def _losses(converter: Converter, crd: Crd, data: Json) -> Iterator[Finding]:
+    """`check` says nothing more of an object that the old CRD refuses, but a run would still rewrite it."""
+    try:
+        converted = converter.convert(data)
+    except ConversionError as error:
+        yield about(CONVERSION_FAILED, crd, data, f"{error.summary}.", error.path)
+        return
+    for path in converter.new.misfits(converted.data):
+        message = "The new CRD cannot hold this value, and no rule converts it."
+        yield about(of_objects.LOSES_FIELD, crd, data, message, converted.original_path(path))

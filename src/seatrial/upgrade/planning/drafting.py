@@ -1,0 +1,180 @@
+"""Works out each hop from the releases and the objects, before anything is rehearsed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from seatrial.conversion.rules import ObjectType, Rules
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, Origin, split_api_version
+from seatrial.model.findings import Finding, Report, Severity
+from seatrial.model.paths import FieldPath, format_path
+from seatrial.model.progress import Progress
+from seatrial.model.release import Release
+from seatrial.model.rules.objects import LOSES_FIELD
+from seatrial.model.rules.upgrade import LEFT_BEHIND
+from seatrial.model.settings import Settings
+from seatrial.sandbox.relay import Webhook
+from seatrial.upgrade.execution.digests import changes_nothing, portable
+from seatrial.upgrade.formats.plan import Delivery, Holder, Hop, Route
+from seatrial.upgrade.objects.bridge import bridge_between
+from seatrial.upgrade.objects.content import status_of
+from seatrial.upgrade.objects.converter import Converter
+from seatrial.upgrade.operators.helm_records import owned_by
+from seatrial.upgrade.planning.assessing import assess
+from seatrial.upgrade.planning.chains import Chain, chain_for
+from seatrial.upgrade.planning.routing import choose_holder, moves, needs_tidying, tally
+from seatrial.upgrade.planning.shipments import Shipment
+from seatrial.upgrade.planning.stock import Stock
+
+Dropped = dict[str, dict[str, list[FieldPath]]]
+
+
+def judged(findings: Sequence[Finding], settings: Settings | None) -> Report:
+    report = Report(list(findings))
+    return settings.apply(report, datetime.now(UTC).date()) if settings else report
+
+
+@dataclass
+class Drafting:
+    rules: Rules
+    may_bridge: bool
+    settings: Settings | None
+    webhook: Webhook | None
+    where: Origin
+    scratch: Path
+    progress: Progress
+    # What the hops so far have come to. There is one stock for each release.
+    stocks: list[Stock]
+    hops: list[Hop] = field(default_factory=list)
+    crds: dict[str, Json] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    unverified: list[str] = field(default_factory=list)
+    _keys: dict[str, str] = field(default_factory=dict)
+
+    async def add_hop(
+        self, old: Release, shipment: Shipment, delivery: Delivery | None, is_last: bool
+    ) -> Release | None:
+        """Returns the release as the cluster then has it, or None if an error stands in the way."""
+        new, stock = shipment.release, self.stocks[-1]
+        chains = {name: chain_for(crd, new.crds, self.rules, is_last) for name, crd in old.crds.items()}
+        findings = await assess(old, new, chains, self.rules, stock, self.where, self.webhook, self.progress)
+        self.findings += findings
+        if judged(findings, self.settings).reaches(Severity.ERROR):
+            return None
+        self.stocks.append(Stock(self.scratch / f"stock-{len(self.stocks)}"))
+        dropped, before = _given_up(findings), len(self.findings)
+        routes = [self._route(crd, new, chains[name], dropped[name], delivery) for name, crd in old.crds.items()]
+        routes += [
+            Route(crd=name, new=self._add(crd, delivery)) for name, crd in new.crds.items() if name not in old.crds
+        ]
+        self.hops.append(Hop(release=shipment.name, routes=routes, operator=delivery))
+        if self.findings[before:]:
+            return None
+        untrimmed = {
+            route.crd: old.crds[route.crd] for route in routes if route.old and not (route.moves or route.tidies)
+        }
+        crds = {
+            name: replace(crd, data=crd.data | status_of(untrimmed[name].data if name in untrimmed else {}))
+            for name, crd in new.crds.items()
+        }
+        return Release(new.name, crds, cluster_version=old.cluster_version)
+
+    def unused_rules(self) -> list[Finding]:
+        """Of those that change the group or the kind, since objects are copied only where their CRD goes."""
+        used = {position for hop in self.hops for route in hop.routes for position in route.rules}
+        kinds = {(crd["spec"]["group"], crd["spec"]["names"]["kind"]) for crd in self.crds.values()}
+
+        def kind_of(one: ObjectType) -> tuple[str, str]:
+            return split_api_version(one.api_version)[0], one.kind
+
+        unused = [
+            rule
+            for position, rule in enumerate(self.rules.all)
+            if position not in used and kind_of(rule.source) in kinds
+        ]
+        message = "The upgrade does not use {}: objects are copied only from a CRD that the new release lacks."
+        return [
+            LEFT_BEHIND.finding(message.format(rule.label), location=rule.written_at, variant=rule.label)
+            for rule in unused
+            if kind_of(rule.source) != kind_of(rule.target)
+        ]
+
+    def _route(
+        self, old: Crd, release: Release, chain: Chain, dropped: dict[str, list[FieldPath]], delivery: Delivery | None
+    ) -> Route:
+        stock, new = self.stocks[-2], release.crds.get(old.name)
+        if old.name not in self._keys:
+            self.crds[self._keys.setdefault(old.name, f"{old.name}@0")] = portable(old)
+        route = Route(crd=old.name, old=self._keys[old.name], objects=stock.counts.get(old.name, 0))
+        if not (goal := chain.copies_to or new):
+            return route
+        converter = Converter(old, goal, chain.rules, self.rules, dropped, chain.by_webhook)
+        found = tally(converter, stock.of(old.name))
+        self._stock_up(converter)
+        route = route.model_copy(
+            update={
+                "rules": [self.rules.all.index(rule) for rule in chain.rules],
+                "dropped": {key: list(map(format_path, paths)) for key, paths in dropped.items()},
+                "reshaped": found.reshaped,
+                "fields": sorted(found.fields),
+                "moves": bool(chain.copies_to) or moves(converter),
+                "by_webhook": chain.by_webhook,
+                "copies_to": chain.copies_to and chain.copies_to.name,
+            }
+        )
+        if new is None:
+            return route
+        holder = choose_holder(converter, found, self.may_bridge)
+        self.findings += found.retyped or ([holder] if isinstance(holder, Finding) else [])
+        key = route.old if changes_nothing(old, self._shipped(new, delivery)) else self._add(new, delivery)
+        bridge = f"{old.name}@bridge-{len(self.hops) + 1}" if holder is Holder.BRIDGE else None
+        if bridge:
+            self.crds[bridge] = bridge_between(old, new, new.storage_version)
+        changes = {
+            "new": key,
+            "bridge": bridge,
+            "tidies": needs_tidying(converter, found),
+            "moves": route.moves or bool(bridge),
+        }
+        return route.model_copy(update=changes | ({"holder": holder} if isinstance(holder, Holder) else {}))
+
+    def _shipped(self, crd: Crd, delivery: Delivery | None) -> Crd:
+        """A chart may make up an authority each time it is rendered, so Helm is left to bring it."""
+        if delivery and delivery.by == "helm" and crd.name in delivery.templated:
+            return replace(
+                crd, data=owned_by(portable(crd, has_authority=False), delivery.namespace, str(delivery.release))
+            )
+        return replace(crd, data=portable(crd))
+
+    def _add(self, crd: Crd, delivery: Delivery | None) -> str:
+        key = self._keys[crd.name] = f"{crd.name}@{len(self.hops) + 1}"
+        self.crds[key] = self._shipped(crd, delivery).data
+        return key
+
+    def _stock_up(self, converter: Converter) -> None:
+        before, after = self.stocks[-2:]
+        source, goal = converter.old.crd.name, converter.new.crd.name
+        if source in before.unknown:
+            self.unverified.append(f"the objects of {source} in later releases, which only a webhook can tell")
+        if source in before.unknown or (converter.by_webhook and before.counts.get(source)):
+            after.unknown.add(goal)
+            return
+        for data in before.of(source):
+            after.add(goal, converter.new.filled(converter.convert(data).data))
+
+
+def _given_up(findings: Sequence[Finding]) -> Dropped:
+    """Each loss that is still here has been accepted, by an exception or by a lower severity."""
+    dropped: Dropped = defaultdict(dict)
+    for one in findings:
+        if one.rule == LOSES_FIELD.name and one.object and one.crd and one.path:
+            key = "/".join(filter(None, [one.object.namespace, one.object.name]))
+            dropped[one.crd][key] = sorted({*dropped[one.crd].get(key, ()), one.path}, key=_position)
+    return dropped
+
+
+def _position(path: FieldPath) -> list[str]:
+    return [f"{step:09}" if isinstance(step, int) else str(step) for step in path]

@@ -1,0 +1,42 @@
+"""What must change in git, in the order of the plan's steps."""
+
+from collections.abc import Iterator, Sequence
+
+from seatrial.model.text import listing
+from seatrial.upgrade import gitops
+from seatrial.upgrade.course import Course
+from seatrial.upgrade.formats.plan import Action, Holder, Hop
+
+
+def git_changes(hops: Sequence[Hop], course: Course, kept: gitops.Kept) -> list[str]:
+    changes = [f"Before `apply`, suspend the {keeper}: {keeper.suspension}" for keeper in kept]
+    for hop in hops:
+        for step in hop.steps:
+            for part, change in _changes(hop, step.action, course):
+                keepers = [one for one, parts in kept.items() if part in parts]
+                places = [f"the {one}" + (f" ({one.path})" if one.path else "") for one in keepers]
+                # Objects are mostly kept in some file, whether or not a tool applies it.
+                if places or part == gitops.OBJECTS:
+                    changes.append(f"In {' and '.join(places) or 'your manifests'}: {change}")
+    return changes + [f"Once that is merged, resume {listing(f'the {one}' for one in kept)}."] * bool(kept)
+
+
+def _changes(hop: Hop, action: Action, course: Course) -> Iterator[tuple[str, str]]:
+    changing = [route for route in hop.routes if route.new not in (None, route.old)]
+    if action in (Action.INSTALL, Action.FINISH):
+        if names := [one.crd for one in changing if (one.holder is Holder.NEW) == (action is Action.INSTALL)]:
+            yield gitops.CRDS, f"take the CRDs {listing(names)} from {hop.release}."
+    elif action is Action.OPERATOR and hop.operator:
+        images = sorted({image for own in hop.operator.images.values() for image in own})
+        yield gitops.OPERATOR, f"take the operator from {hop.release}" + (f" ({listing(images)})." if images else ".")
+    elif action in (Action.TIDY, Action.MOVE):
+        routes = [one for one in hop.routes if (one.moves if action is Action.MOVE else one.tidies and not one.moves)]
+        for route in (one for one in routes if one.objects):
+            converter = course.converter(hop, route)
+            old, new = converter.old.crd, converter.new.crd
+            how = (
+                f" `seatrial convert {course.conversion.file} PATH --write` does that."
+                if course.conversion and route.rules
+                else ""
+            )
+            yield gitops.OBJECTS, f"move each {old.kind} to {new.group}/{new.storage_version}.{how}"

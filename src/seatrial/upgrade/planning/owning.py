@@ -1,0 +1,45 @@
+"""Who owns the operator, the schema and each object, and so who must sign."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, mapping
+from seatrial.model.findings import Finding
+from seatrial.model.rules.upgrade import UNOWNED
+from seatrial.storage.listing import key_of
+from seatrial.upgrade.formats.plan import Share
+from seatrial.upgrade.formats.request import Owners
+from seatrial.upgrade.halting import about
+
+
+def owner_of(data: Json, owners: Owners) -> str | None:
+    labels = mapping(data["metadata"].get("labels"))
+    return labels.get(owners.resources.label or "") or owners.resources.default
+
+
+def unowned(crd: Crd, data: Json, owners: Owners) -> Finding:
+    label = owners.resources.label
+    cause = f"It has no label {label}, and there is no default owner." if label else "No owner is named for objects."
+    return about(UNOWNED, crd, data, cause)
+
+
+def divide_up(objects: Iterable[tuple[Crd, Json]], owners: Owners) -> tuple[list[Share], list[Finding]]:
+    owned: dict[str, dict[str, list[str]]] = {owners.operator: defaultdict(list), owners.crds: defaultdict(list)}
+    findings = []
+    for crd, data in objects:
+        if owner := owner_of(data, owners):
+            owned.setdefault(owner, defaultdict(list))[crd.name].append(key_of(data["metadata"]))
+        else:
+            findings.append(unowned(crd, data, owners))
+    shares = [
+        Share(owner=owner, operator=owner == owners.operator, crds=owner == owners.crds, objects=owned[owner])
+        for owner in sorted(owned)
+    ]
+    return shares, findings
+
+
+def signers_of(shares: Sequence[Share], approvers: Sequence[str]) -> list[str]:
+    """A sole owner signs only where nobody else is named to."""
+    owners = [share.owner for share in shares] if len(shares) > 1 or not approvers else []
+    return sorted({*owners, *approvers})

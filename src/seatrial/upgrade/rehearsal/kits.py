@@ -1,0 +1,91 @@
+"""What it takes to run each release in the rehearsal's cluster."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
+
+from seatrial.model.crd import KIND
+from seatrial.model.document import Json
+from seatrial.sources.spec import Form, Source
+from seatrial.upgrade.formats.plan import Delivery, Ref
+from seatrial.upgrade.formats.request import Request
+from seatrial.upgrade.operators.materials import Materials
+from seatrial.upgrade.operators.resources import Resources, as_manifest, is_secret, ref_of
+from seatrial.upgrade.planning.delivering import placed, placed_at
+from seatrial.upgrade.planning.helm_release import Installed
+from seatrial.upgrade.planning.shipments import Shipment
+
+
+@dataclass(frozen=True)
+class Kit:
+    """One release. Its delivery is by Helm or by manifests, whatever it is in the real cluster."""
+
+    delivery: Delivery
+    materials: Materials
+    # The names of the CRDs that Helm brings with it.
+    templated: list[str] = field(default_factory=list)
+
+
+def kit_of(delivery: Delivery, shipment: Shipment) -> Kit:
+    if delivery.by == "helm":
+        return Kit(delivery, shipment.materials, delivery.templated)
+    return _of_manifests(delivery, [placed_at(*pair) for pair in zip(shipment.manifests, delivery.writes, strict=True)])
+
+
+async def installed_kit(
+    target: Resources,
+    delivery: Delivery,
+    shipment: Shipment | None,
+    installed: Installed | None,
+    secrets: Collection[str],
+    scratch: Path,
+) -> Kit:
+    """From the source that `from` names, or else from the cluster, less the Secrets that are not in `secrets`."""
+    if delivery.by == "helm" and shipment and shipment.materials.chart:
+        return Kit(delivery, shipment.materials, shipment.templated)
+    if delivery.by == "helm" and installed:
+        manifests = [one for one in installed.manifests if not is_secret(ref_of(one)) or ref_of(one).name in secrets]
+        templated = [ref_of(one).name for one in manifests if one["kind"] == KIND]
+        return Kit(delivery, Materials(_chart_of(manifests, scratch)), templated)
+    if shipment and shipment.manifests:
+        return _of_manifests(delivery, await placed(target, shipment.manifests, shipment.release, delivery.namespace))
+    refs = dict.fromkeys(
+        ref for ref in (*delivery.writes, *delivery.removes, *delivery.workloads) if not is_secret(ref)
+    )
+    return _of_manifests(delivery, [as_manifest(live) for ref in refs if (live := await target.get(ref))])
+
+
+async def named_objects(target: Resources, request: Request) -> list[Json]:
+    rehearsal, found = request.spec.rehearsal, []
+    for kind, key, names in (
+        (("Secret", "secrets", rehearsal.secrets), ("ConfigMap", "configMaps", rehearsal.config_maps))
+        if rehearsal
+        else ()
+    ):
+        for index, (namespace, name) in enumerate(one.split("/") for one in names):
+            live = await target.get(Ref(api_version="v1", kind=kind, namespace=namespace, name=name))
+            if live is None:
+                raise request.mistake(f"the cluster has no {kind} {namespace}/{name}", "rehearsal", key, index)
+            found.append(as_manifest(live))
+    return found
+
+
+def _of_manifests(delivery: Delivery, manifests: list[Json]) -> Kit:
+    plain = [data for data in manifests if not is_secret(ref_of(data))]
+    secrets = [data for data in manifests if is_secret(ref_of(data))]
+    changes = {"by": "manifests", "manifests": plain, "writes": list(map(ref_of, manifests)), "timeout": "5m"}
+    return Kit(delivery.model_copy(update=changes), Materials(secrets=secrets))
+
+
+def _chart_of(manifests: list[Json], folder: Path) -> Source:
+    """Helm's record holds what a chart rendered, and not its subcharts. This chart renders the same again."""
+    (folder / "templates").mkdir(parents=True)
+    (folder / "Chart.yaml").write_text("apiVersion: v2\nname: installed\nversion: 0.0.0\n")
+    for index, data in enumerate(manifests):
+        (folder / f"{index}.json").write_bytes(orjson.dumps(data))
+        (folder / "templates" / f"{index}.yaml").write_text(
+            f'{{{{ .Files.Get "{index}.json" | fromJson | toYaml }}}}\n'
+        )
+    return Source(Form.HELM, "the installed release", str(folder))

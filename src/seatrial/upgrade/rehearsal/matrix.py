@@ -1,0 +1,105 @@
+"""The compatibility matrix of each hop: the old and the new operator against old and new objects."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from seatrial.model.findings import Finding
+from seatrial.model.rules.upgrade import UNRECONCILED
+from seatrial.model.text import count
+from seatrial.upgrade.course import Course
+from seatrial.upgrade.execution.judging import named
+from seatrial.upgrade.formats.plan import Cell, Hop, Outcome, Route
+from seatrial.upgrade.halting import about
+from seatrial.upgrade.planning.stock import Stock
+from seatrial.upgrade.rehearsal.echoes import converted_values, misreadings
+from seatrial.upgrade.rehearsal.mirroring import Scene
+from seatrial.upgrade.rehearsal.watching import Seen, Watch
+
+Side = Literal["old", "new"]
+_SIDES: tuple[Side, ...] = ("old", "new")
+_PAIRS = list(itertools.product(_SIDES, _SIDES))
+_FAILURES_NAMED = 20
+
+
+def unverified_matrix(why: str) -> list[Cell]:
+    return [Cell(operator=one, objects=other, result=Outcome.UNVERIFIED, detail=why) for one, other in _PAIRS]
+
+
+class Matrices:
+    def __init__(self, watch: Watch, course: Course, stocks: Sequence[Stock]) -> None:
+        self._watch, self._course, self._stocks = watch, course, stocks
+        self._seen: dict[tuple[object, ...], Seen] = {}
+        # By hop, operator and objects.
+        self.failures: dict[tuple[int, Side, Side], list[Finding]] = {}
+
+    async def of(self, index: int, hop: Hop) -> list[Cell]:
+        before, after = self._stocks[index : index + 2]
+        if before.unknown:
+            return unverified_matrix("Only a webhook can tell the objects of this release.")
+        if any(route.by_webhook for route in hop.routes) and not self._watch.stage.converts:
+            return unverified_matrix("It needs the conversion webhook: name a running one with --conversion-webhook.")
+        values = converted_values(hop, before, after)
+        # Through its webhook, the new operator gets new objects whatever is stored.
+        new_stock = after.with_unknown_from(before)
+
+        async def see(release: int, keys: dict[str, str | None], stock: Stock) -> Seen:
+            is_alike = not any(route.moves for route in hop.routes)
+            identity = (release, *sorted(keys.items(), key=str), id(before if is_alike else stock))
+            if identity not in self._seen:
+                crds = {name: self._course.crds[key] for name, key in keys.items() if key}
+                self._seen[identity] = await self._watch.see(release, Scene(crds, stock), values)
+            return self._seen[identity]
+
+        def tell(operator: Side, objects: Side) -> None:
+            self._watch.progress.note(f"Rehearsing {hop.release}: the {operator} operator, {objects} objects.")
+
+        holders = {route.crd: route.while_moving or route.old for route in hop.routes}
+        tell("old", "old")
+        seen = {("old", "old"): await see(index, {route.crd: route.old for route in hop.routes}, before)}
+        baseline = self._cell(index, "old", "old", seen["old", "old"])
+        if baseline.result is not Outcome.RECONCILED:
+            return [baseline, *unverified_matrix("The old operator must first reconcile the old objects.")[1:]]
+        if not after.unknown:
+            tell("old", "new")
+            for keys in (holders, {route.crd: self._last_seen_by_old(route) for route in hop.routes}):
+                if not seen.get(("old", "new"), Seen()).failures:
+                    seen["old", "new"] = await see(index, keys, new_stock)
+        tell("new", "new")
+        seen["new", "new"] = await see(index + 1, {route.crd: route.new for route in hop.routes}, new_stock)
+        tell("new", "old")
+        seen["new", "old"] = await see(index + 1, holders, before)
+        for operator, other in (("old", "new"), ("new", "old")):
+            if crossed := seen.get((operator, other)):
+                misread = misreadings(values, seen[operator, operator].statuses, crossed.statuses)
+                found = [
+                    about(UNRECONCILED, crossed.crds[name], named(key), why)
+                    for (name, key), why in sorted(misread.items())
+                ]
+                seen[operator, other] = replace(crossed, failures=crossed.failures or found)
+        unknown = unverified_matrix("Only the new release's webhook can make the new objects.")
+        return [
+            self._cell(index, *pair, seen[pair]) if pair in seen else cell
+            for pair, cell in zip(_PAIRS, unknown, strict=True)
+        ]
+
+    def _last_seen_by_old(self, route: Route) -> str | None:
+        """If objects go first, the old operator also meets the new CRD, unless that has no version for it."""
+        old = self._course.crd(route.old) if route.old else None
+        is_served = old and route.new and old.storage_version in self._course.crd(route.new).served_versions
+        return route.new if is_served else route.while_moving or route.old
+
+    def _cell(self, index: int, operator: Side, objects: Side, seen: Seen) -> Cell:
+        cell = Cell(
+            operator=operator, objects=objects, result=Outcome.RECONCILED, detail=count(seen.expected, "object")
+        )
+        if not seen.failures:
+            nothing = {"result": Outcome.UNVERIFIED, "detail": "No object has a status to judge."}
+            return cell if seen.expected else cell.model_copy(update=nothing)
+        self.failures[index, operator, objects] = [replace(one, extra={"log": seen.log}) for one in seen.failures]
+        failures = {str(one.object): one.message for one in seen.failures[:_FAILURES_NAMED] if one.object}
+        detail = f"{len(seen.failures):,} of {cell.detail}" if failures else seen.failures[0].message
+        return cell.model_copy(
+            update={"result": Outcome.FAILED, "detail": detail, "failures": failures, "log": seen.log}
+        )

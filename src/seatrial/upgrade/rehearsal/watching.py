@@ -1,0 +1,89 @@
+"""Runs one release's operator against one scene, and sees what it makes of the objects."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, mapping
+from seatrial.model.findings import Finding
+from seatrial.model.progress import Progress
+from seatrial.model.rules.upgrade import UNRECONCILED
+from seatrial.model.text import shorten
+from seatrial.storage.listing import key_of
+from seatrial.upgrade.execution.judging import named
+from seatrial.upgrade.execution.run import patiently
+from seatrial.upgrade.halting import HaltError, about
+from seatrial.upgrade.objects.health import Health, await_reconciled, read_some
+from seatrial.upgrade.operators.scrubbing import Scrubber
+from seatrial.upgrade.rehearsal.echoes import Key
+from seatrial.upgrade.rehearsal.mirroring import Scene, mirror
+from seatrial.upgrade.rehearsal.stage import Stage
+
+_LINES_KEPT = 10
+
+
+@dataclass(frozen=True)
+class Seen:
+    crds: dict[str, Crd] = field(default_factory=dict)
+    expected: int = 0
+    failures: list[Finding] = field(default_factory=list)
+    statuses: dict[Key, Json] = field(default_factory=dict)
+    log: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Watch:
+    stage: Stage
+    health: Health
+    timeout: float
+    # Kinds that get no status, and the uids of objects that fail in the real cluster.
+    passive: Collection[str]
+    failing: Collection[str]
+    scrubber: Scrubber
+    progress: Progress
+
+    def expected(self, scene: Scene, crds: Mapping[str, Crd]) -> dict[str, tuple[Crd, set[str]]]:
+        def keys(name: str) -> set[str]:
+            present = (data["metadata"] for data in scene.stock.of(name))
+            return {
+                key_of(one) for one in present if one["uid"] not in self.failing and not one.get("deletionTimestamp")
+            }
+
+        return {name: (crd, keys(name)) for name, crd in crds.items() if self.judges(crd)}
+
+    def judges(self, crd: Crd) -> bool:
+        return self.health.can_judge(crd) and crd.kind not in self.passive
+
+    async def see(self, release: int, scene: Scene, sample: Collection[Key] = ()) -> Seen:
+        """The status of each object in `sample` is kept."""
+        stage, crds = self.stage, dict[str, Crd]()
+
+        async def set_up() -> None:
+            await stage.clear(release)
+            crds.update(await mirror(stage, scene, self.progress))
+            await stage.start()
+
+        try:
+            await patiently(set_up)
+        except HaltError as error:
+            return Seen(crds, failures=error.findings, log=await self.log(error.findings))
+        if not stage.runs_operator:
+            return Seen(crds)
+        self.progress.stage("Waiting for the operator")
+        expected = self.expected(scene, crds)
+        ailing = await await_reconciled(stage.client, expected, self.health, self.timeout, is_hopeless=stage.has_exited)
+        failures = [about(UNRECONCILED, crds[name], named(key), one.reason) for (name, key), one in ailing.items()]
+        statuses = {}
+        for name in () if failures else expected:
+            async for data in read_some(stage.client, crds[name], {key for crd, key in sample if crd == name}):
+                statuses[name, key_of(data["metadata"])] = mapping(data.get("status"))
+        return Seen(crds, sum(len(keys) for _, keys in expected.values()), failures, statuses, await self.log(failures))
+
+    async def log(self, failures: Collection[Finding]) -> list[str]:
+        """The last lines that name a failed object, or else just the last ones."""
+        lines = await self.stage.log() if self.stage.runs_operator else []
+        names = [re.escape(one.object.name) for one in list(failures)[:50] if one.object and one.object.name]
+        telling = list(filter(re.compile(rf"\b(?:{'|'.join(names)})\b").search, lines)) if names else []
+        distinct = list(dict.fromkeys(reversed(telling or lines)))[:_LINES_KEPT]
+        return [shorten(self.scrubber.scrub(line), 300) for line in reversed(distinct)]

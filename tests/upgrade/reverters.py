@@ -1,0 +1,60 @@
+"""Stands in for Argo CD and Flux, whose controllers cannot be had: it has their resources, and it reverts."""
+
+import contextlib
+import threading
+
+from seatrial.kube.resources import Resource
+from tests.storage.widgets import eventually
+from tests.support.cluster import path_of
+from tests.support.crds import crd
+
+ANYTHING = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+GROUPS = {
+    "Kustomization": "kustomize.toolkit.fluxcd.io",
+    "HelmRelease": "helm.toolkit.fluxcd.io",
+    "Application": "argoproj.io",
+}
+ACTIVE = {
+    "Application": {"syncPolicy": {"automated": {"selfHeal": True}}},
+    "Kustomization": {"path": "./apps"},
+    "HelmRelease": {},
+}
+SUSPENDED = {"Application": {"syncPolicy": {}}, "Kustomization": {"suspend": True}, "HelmRelease": {"suspend": True}}
+
+
+class Reverter:
+    def __init__(self, server, kind, name, namespace="shop", status=None):
+        self._server, self._kind, group = server, kind, GROUPS[kind]
+        server.apply(crd({"name": "v1", "served": True, "storage": True, "schema": ANYTHING}, kind=kind, group=group))
+        eventually(lambda: server.request("GET", Resource(group, "v1", f"{kind.lower()}s").path()).ok, kind)
+        self._object = {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": name, "namespace": namespace}}
+        self._object["status"] = status or {}
+        self.resume()
+
+    def resume(self):
+        self._server.apply(self._object | {"spec": ACTIVE[self._kind]})
+
+    def suspend(self):
+        self._server.apply(self._object | {"spec": SUSPENDED[self._kind]})
+
+    @contextlib.contextmanager
+    def reverting(self, *manifests):
+        """Applies them again and again, while its resource says so."""
+        ending = threading.Event()
+
+        def loop():
+            for _ in range(3000):
+                if self._server.request("GET", path_of(self._object)).body["spec"] == ACTIVE[self._kind]:
+                    for data in manifests:
+                        with contextlib.suppress(Exception):
+                            self._server.apply(data, "kustomize-controller")
+                if ending.wait(0.2):
+                    return
+
+        thread = threading.Thread(target=loop)
+        thread.start()
+        try:
+            yield
+        finally:
+            ending.set()
+            thread.join()

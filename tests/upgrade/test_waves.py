@@ -1,0 +1,104 @@
+"""Waves, with a real operator on the target, and the rollback that a run takes by itself."""
+
+import json
+import threading
+
+from seatrial.upgrade.execution.waves import divide, rank
+from seatrial.upgrade.formats.request import Waves
+from tests.storage.widgets import eventually
+from tests.support.faults import Proxy
+from tests.support.hooks import Webhooks
+from tests.upgrade.deployments import DEPLOYMENTS, deployment
+from tests.upgrade.world import NEW, OLD, REPLICATED, SIZED, errors, succeeded
+
+ROLLED_BACK = ("upgrade-rolled-back", None, None)
+
+
+def events(world, name):
+    lines = map(json.loads, (world.record / "journal.jsonl").read_text().splitlines())
+    return [line for line in lines if line["event"] == name]
+
+
+def test_chosen_canaries_go_first_then_healthy_objects():
+    waves = Waves.model_validate({"sizes": [1, "40%"], "canary": {"tier": "test"}})
+    objects = [{"name": name, "labels": {"tier": "test" if name == "e" else "live"}} for name in "abcde"]
+    assert divide([rank(one, waves, {"c", "d"}) for one in objects], waves) == [{"e"}, {"c", "d"}, {"a", "b"}]
+
+
+def test_a_canary_that_does_not_reconcile_is_rolled_back_before_the_rest_moves(world):
+    world.install(sizes=range(1, 6)).describe(world.crd({OLD: SIZED, NEW: REPLICATED}), waves={"soak": "3s"})
+    with world.running(world.operator(OLD, "size")):
+        eventually(world.are_ready, "the operator")
+        before = world.specs()
+        world.planned()
+
+        result = world.run("apply", "--timeout=3s")
+
+        assert (result.returncode, result.json()["outcome"]) == (1, "rolled-back")
+        assert errors(result) == {("object-unreconciled", "w1", None), ROLLED_BACK}
+        assert ([wave["objects"] for wave in events(world, "wave")], world.specs()) == ([1], before)
+        eventually(world.are_ready, "the operator")
+
+
+def test_a_writer_of_the_old_shape_during_the_run_loses_nothing(world):
+    world.install().describe().planned()
+    once = threading.Semaphore()
+
+    def write_late(call):
+        if call.is_write and call.name == "w3" and once.acquire(blocking=False):
+            world.put("w1", {"size": 11, "note": "late"})
+            world.put("w0", {"size": 7})
+
+    world.kubeconfig = Proxy(world.server, write_late).kubeconfig
+    succeeded(world.run("apply"))
+
+    assert (world.specs()["w0"], world.specs()["w1"]) == (
+        (NEW, {"replicas": 7}),
+        (NEW, {"replicas": 11, "note": "late"}),
+    )
+    succeeded(world.run("rollback"))
+    assert (world.specs()["w0"], world.specs()["w1"]) == ((OLD, {"size": 7}), (OLD, {"size": 11, "note": "late"}))
+
+
+def test_a_value_that_admission_erases_is_noticed_and_restored(world):
+    def erase(request):
+        return [{"op": "remove", "path": "/spec/replicas"}] if request["object"]["spec"].get("replicas") == 2 else None
+
+    world.install().describe().planned()
+    before = world.specs()
+    rules = [{"apiGroups": [world.group], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["widgets"]}]
+    world.server.apply(Webhooks(world.server.site).admission(world.group, erase, rules, "Mutating"))
+
+    assert errors(world.run("apply")) == {("step-failed", "w2", "spec.replicas"), ROLLED_BACK}
+    assert world.specs() == before
+
+
+def test_manifests_are_applied_while_the_operator_is_stopped_and_put_back_whole(world):
+    def live(path):
+        return world.server.request("GET", path)
+
+    settings = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": world.group, "namespace": "shop"}}
+    new = deployment(world.group, "2")
+    new["spec"]["minReadySeconds"] = 5
+    del new["spec"]["replicas"]
+    world.install().describe(world.crd({NEW: REPLICATED}), new, settings)
+    before, path, replicas = (
+        world.server.apply(deployment(world.group, "1")),
+        DEPLOYMENTS.path("shop", world.group),
+        set(),
+    )
+    world.planned()
+
+    def watch(call):
+        if call.is_write and "/widgets/" in call.path:
+            replicas.add(live(path).body["spec"]["replicas"])
+
+    world.kubeconfig = Proxy(world.server, watch).kubeconfig
+    succeeded(world.run("apply"))
+    after = live(path).body
+    assert (after["spec"]["replicas"], after["spec"]["minReadySeconds"]) == (2, 5)
+    assert [entry["manager"] for entry in after["metadata"]["managedFields"]] == ["gitops"]
+
+    succeeded(world.run("rollback"))
+    assert (live(path).body["spec"], replicas) == (before["spec"], {0})
+    assert live(f"/api/v1/namespaces/shop/configmaps/{world.group}").status == 404
