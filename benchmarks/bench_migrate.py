@@ -46,11 +46,11 @@ class Bench:
         self._groups = (f"b{number}.example.com" for number in itertools.count())
         self._original = self._apply_original()
 
-    def prepare(self, size):
-        """A fresh CRD, whose storage version has just changed. Returns its group."""
+    def prepare(self, size, is_switched=True):
+        """A fresh CRD, whose storage version has just changed or is about to. Returns its group."""
         group = next(self._groups)
         self._sizes[group] = size
-        self.server.run(self._prepare(group), timeout=3600)
+        self.server.run(self._prepare(group, is_switched), timeout=3600)
         return group
 
     def measure(self, method, group):
@@ -93,7 +93,7 @@ class Bench:
     def flux(self, group):
         return timed([tool("flux"), "migrate", "--timeout=30m"], env=self.environment).seconds
 
-    async def _prepare(self, group):
+    async def _prepare(self, group, is_switched):
         """Applying 100,000 objects takes longer than migrating them, so copies of one applied object go into etcd."""
         tls, size = self.site.client_tls(), self._sizes[group]
         tls.load_cert_chain(self.site.certificate, self.site.key)
@@ -102,7 +102,7 @@ class Bench:
                 puts = [self._put(group, index) for index in range(start, min(start + PUTS_AT_ONCE, size))]
                 async with session.post(f"{self.site.endpoint}/v3/kv/txn", json={"success": puts}, ssl=tls) as reply:
                     assert reply.ok, await reply.text()
-        for storage in ("v1alpha1", "v1"):
+        for storage in ("v1alpha1", "v1")[: 1 + is_switched]:
             await self._install(group, storage)
 
         async def is_cached():

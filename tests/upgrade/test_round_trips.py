@@ -77,6 +77,13 @@ def test_a_field_is_moved_under_the_old_crd_if_that_has_both(world):
     assert world.state() == before
 
 
+def test_a_rule_that_keeps_the_version_also_applies_to_objects_that_leave_it(world):
+    both = obj(size=INTEGER, replicas=INTEGER, note=STRING)
+    world.install(sizes=[1]).describe(world.crd({OLD: both, NEW: both}))
+    world.write_rules({"from": f"{world.group}/{OLD}", "to": f"{world.group}/{OLD}", "steps": RENAME})
+    assert world.upgraded().specs() == {"w1": (NEW, {"replicas": 1, "note": "note 1"})}
+
+
 def test_objects_left_at_an_even_older_version_are_rewritten_first(world):
     world.install(world.crd({OLD: SIZED, NEW: SIZED}, storage=OLD), sizes=[1])
     world.install(world.crd({OLD: SIZED, NEW: SIZED}), sizes=[2])

@@ -1,3 +1,4 @@
+import textwrap
 from pathlib import Path
 
 import click
@@ -31,7 +32,11 @@ def approve(plan: Path, key: Path, output: str) -> int:
             of_plan.exceptions(read, 5),
             of_plan.unverified(read),
         ]
-        click.echo(in_log("\n".join(map(terminal, as_lines(sections)))))
+        lines = (
+            textwrap.fill(terminal(line), 120, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+            for line in as_lines(sections)
+        )
+        click.echo(in_log("\n".join(lines)))
     signature, fingerprint = sign(content, plan, key)
     if output == "text":
         click.echo(terminal(f"Signed {digest_of(content)} with {fingerprint}: {signature}"))

@@ -47,8 +47,11 @@ class Evidence:
         revoked = folder / records.REVOKED_KEYS
         trust = Trust(allowed_signers or folder / records.ALLOWED_SIGNERS, revoked if revoked.exists() else None)
         began = next((datetime.fromisoformat(one["time"]) for one in record.journal.events), None)
-        approved = approvals(
-            (folder / records.PLAN).read_bytes(), plan.signers, sorted(folder.glob("*.sig")), trust, began
+        signatures = sorted(folder.glob("*.sig")) if trust.allowed_signers.exists() else []
+        approved = (
+            approvals((folder / records.PLAN).read_bytes(), plan.signers, signatures, trust, began)
+            if signatures
+            else {}
         )
         missing = [signer for signer in plan.signers if signer not in approved]
         fix = "Restore the record's folder from a copy, or check the allowed signers."
@@ -141,7 +144,7 @@ class Evidence:
         approved = self.approved or {}
         rows = [[one, "valid", approved[one].key] if one in approved else [one, "missing", ""] for one in plan.signers]
         trust = (
-            "the allowed signers that `apply` was given"
+            "the allowed signers that the run was given"
             if self.is_trust_recorded
             else "the allowed signers given to this report"
         )

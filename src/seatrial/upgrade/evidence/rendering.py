@@ -7,6 +7,7 @@ from seatrial.output.escaping import in_log, markdown, markdown_code, terminal
 from seatrial.upgrade.evidence.sections import Block, Items, Page, Quote, Section, Table
 
 _LOG_LINES_SHOWN = 3
+_WIDEST_TABLE = 100
 
 
 def as_lines(sections: Iterable[Section]) -> list[str]:
@@ -41,8 +42,10 @@ def _lines(block: Block) -> Iterator[str]:
     match block:
         case Table():
             widths = [max(map(len, column)) for column in zip(block.headers, *block.rows, strict=True)]
-            for row in (block.headers, *block.rows):
-                yield "  ".join(map(str.ljust, row, widths)).rstrip()
+            if sum(widths) > _WIDEST_TABLE:
+                yield from (f"{' '.join(filter(None, row[:-1]))}: {row[-1]}" for row in block.rows)
+            else:
+                yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (block.headers, *block.rows))
         case Items():
             yield from (
                 f"{number}. {line}" if block.is_numbered else line for number, line in enumerate(block.lines, 1)

@@ -1,5 +1,6 @@
 """The plan: one JSON file that holds all that its signers accept. It holds no Secret, and no value of an object."""
 
+import codecs
 import enum
 import hashlib
 import json
@@ -224,6 +225,9 @@ def read_plan_bytes(path: Path) -> bytes:
 
 
 def decode_plan(content: bytes, name: str) -> Plan:
+    if content.startswith(codecs.BOM_UTF8) or b"\r\n" in content:
+        cause = "an editor or git has changed its line ends or its encoding, and signatures are of its exact bytes"
+        raise InputError(name, None, f"{cause}; mark it -text in .gitattributes")
     try:
         data = mapping(orjson.loads(content))
     except orjson.JSONDecodeError as error:

@@ -5,13 +5,15 @@ import glob
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from seatrial.model.errors import SeatrialError
+from seatrial.model.reading import read_file
 from seatrial.model.text import shorten
+from seatrial.programs.scratch import private_folder
 from seatrial.upgrade.formats.durable import write_atomically
 
 # The format's version is part of what is signed.
@@ -54,19 +56,23 @@ def signatures_of(plan: Path) -> list[Path]:
 
 
 def approvals(
-    content: bytes, signers: Iterable[str], files: Sequence[Path], trust: Trust, when: datetime | None = None
+    content: bytes, signers: Sequence[str], files: Sequence[Path], trust: Trust, when: datetime | None = None
 ) -> dict[str, Approval]:
     """By signer. A file that proves nothing is passed over. `when` is the time at which the keys must be valid."""
-    flags: list[str | Path] = ["-f", trust.allowed_signers.absolute()]
-    flags += ["-r", trust.revoked_keys.absolute()] if trust.revoked_keys else []
+    flags: list[str | Path] = ["-r", trust.revoked_keys.absolute()] if trust.revoked_keys else []
     flags += [f"-Overify-time={when.astimezone(UTC):%Y%m%d%H%M%S}Z"] if when else []
     found = {}
-    for signer in signers:
+    with private_folder() as folder:
+        # ssh-keygen would take a byte order mark or a carriage return as part of a name or a key.
+        (folder / "signers").write_text("".join(f"{line}\n" for line in read_file(trust.allowed_signers).splitlines()))
         for file in files:
-            verified = _ssh_keygen(content, "verify", *flags, "-I", signer, "-s", file.absolute())
-            if verified.returncode == 0:
-                found[signer] = Approval(signer, _key_of(verified), file)
-                break
+            (folder / "signature").write_bytes(file.read_bytes().replace(b"\r\n", b"\n"))
+            for signer in (one for one in signers if one not in found):
+                verified = _ssh_keygen(
+                    content, "verify", *flags, "-f", folder / "signers", "-I", signer, "-s", folder / "signature"
+                )
+                if verified.returncode == 0:
+                    found[signer] = Approval(signer, _key_of(verified), file)
     return found
 
 

@@ -22,7 +22,7 @@ from seatrial.upgrade.planning.chains import Chain, rules_to_judge_by
 from seatrial.upgrade.planning.stock import Stock
 
 _OF_HELM = (of_crds.HELM_DELETES_CRD, of_crds.HELM_SKIPS_CRD, of_crds.HELM_CANNOT_ADOPT_CRD)
-_HANDLED = frozenset(rule.name for rule in (of_crds.ROLLBACK_BLOCKED, *_OF_HELM))
+_HANDLED = frozenset(rule.name for rule in (of_crds.ROLLBACK_BLOCKED, of_crds.STORAGE_VERSION_CHANGED, *_OF_HELM))
 
 
 async def assess(

@@ -31,8 +31,14 @@ def chain_for(old: Crd, release: Mapping[str, Crd], rules: Rules, is_last: bool)
     if new.has_webhook and new.storage_version != old.storage_version and old.storage_version in new.served_versions:
         return Chain([], by_webhook=True)
     goal = type_at(new, reading_version(new))
-    ends = [position for position, rule in enumerate(whole) if rule.target == goal and (is_last or rule.source != goal)]
-    return Chain(whole[: ends[-1] + 1] if ends else [])
+    onward = next((position + 1 for position, rule in enumerate(whole) if rule.source != goal == rule.target), 0)
+    # Where no rule leads there, objects change only the name of their version.
+    leaving = whole[:onward] or ([] if start == goal else _in_place(rules, start))
+    return Chain(leaving + (_in_place(rules, goal) if is_last else []))
+
+
+def _in_place(rules: Rules, at: ObjectType) -> list[Rule]:
+    return [rule for rule in rules.all if rule.source == rule.target == at]
 
 
 def rules_to_judge_by(
