@@ -104,6 +104,7 @@ def test_an_opa_that_was_deployed_by_hand_is_compared_and_then_adopted_under_loa
         shop.reaches("Serving")
         shop.until(lambda: {opa.version_that_answers(shop, 80) for _ in range(5)} == {"1.9.0"})
         assert "by-hand" in shop.names("Deployment")
+        shop.until(lambda: "Adopted" in shop.events())
         shop.delete("Deployment", "by-hand")
         shop.until(lambda: len(shop.get("Pod")["items"]) == 1)
     assert set(outcomes) == opa.RIGHT_ANSWERS

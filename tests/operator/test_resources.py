@@ -13,8 +13,9 @@ from seatrial.operator import crd
 from tests.authz.support import EXAMPLES
 from tests.operator import opa
 from tests.support.authz_operator import Operator, Tenant, install, read_metrics
-from tests.support.cluster import running_cluster
+from tests.support.cluster import path_of, running_cluster
 from tests.support.command import SEATRIAL, seatrial
+from tests.support.engines import free_port
 
 GOLDEN = Path(__file__).parent / "golden"
 OWNED = ("Service", "Deployment", "PodDisruptionBudget", "Secret")
@@ -39,11 +40,15 @@ def tenant(server, namespace, tmp_path):
     tenant.close()
 
 
-def declare(tenant, **spec):
-    """Returns the name of its Deployment."""
+def submit(tenant):
     tenant.config_map("policy", opa.POLICY)
     tenant.config_map("requests", opa.REQUESTS)
-    tenant.declare(engine="opa", version="1.9.0", **spec)
+    tenant.declare(engine="opa", version="1.9.0")
+
+
+def declare(tenant):
+    """Returns the name of its Deployment."""
+    submit(tenant)
     tenant.until(lambda: "Waiting" in tenant.status.get("rollout", {}).get("message", ""))
     return tenant.status["rollout"]["candidate"]["deployment"]
 
@@ -115,6 +120,21 @@ def test_an_object_of_someone_elses_is_never_overwritten(tenant):
     assert tenant.get("PodDisruptionBudget", name) == theirs
 
 
+def test_a_write_that_keeps_failing_shows_in_the_status_until_it_works(tenant):
+    rule = {"apiGroups": ["policy"], "apiVersions": ["v1"], "resources": ["*"], "operations": ["CREATE"]}
+    hook = {"name": "down.example.com", "rules": [rule], "sideEffects": "None", "admissionReviewVersions": ["v1"]}
+    hook["clientConfig"] = {"url": f"https://127.0.0.1:{free_port()}"}
+    hook["namespaceSelector"] = {"matchLabels": {"kubernetes.io/metadata.name": tenant.namespace}}
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
+    tenant.cluster.apply(configuration := kind | {"metadata": {"name": "down"}, "webhooks": [hook]})
+    tenant.start()
+    submit(tenant)
+    tenant.reaches("Blocked")
+    assert "down.example.com" in tenant.condition("Degraded")["message"]
+    tenant.cluster.request("DELETE", path_of(configuration))
+    tenant.until(lambda: tenant.status["phase"] == "Starting")
+
+
 def test_a_candidate_whose_copy_is_lost_does_not_hold_up_the_next_attempt(tenant):
     tenant.start()
     tenant.delete("Secret", name := declare(tenant))
@@ -142,7 +162,7 @@ def test_one_process_leads_and_the_next_takes_over_without_changing_anything(ten
     assert versions() == before
 
     standby.kill()
-    tenant.start().await_log("Standing by")
+    tenant.start().await_log("Leading")
 
 
 def test_with_no_namespace_it_serves_them_all(server, tmp_path):

@@ -68,7 +68,7 @@ def declare(shop, version, schema=SCHEMA):
 
 def serve(shop, datastore, version):
     declare(shop, version)
-    shop.until(lambda: shop.reaches("Serving")["serving"].get("declared"))
+    shop.reaches("Serving")
     relate(datastore)
 
 
@@ -115,11 +115,12 @@ def test_a_phased_upgrade_goes_hop_by_hop_and_cannot_be_undone(shop, datastore):
     datastore.write_schema(SCHEMA)
     relate(datastore)
     declare(shop, "v1.13.0", WIDER)
-    shop.until(lambda: shop.status.get("phase") == "Held")
+    shop.reaches("Held")
     with shop.at_once():
         shop.config_map("policy", {"schema.zed": SCHEMA})
         shop.change(version="v1.14.0")
-    assert shop.until(lambda: shop.reaches("Serving")["serving"].get("declared"))
+    assert shop.reaches("Serving")["servingVersion"] == "v1.14.0"
+    assert shop.events().count("Serving") <= 1
     assert shop.events().count("Matched") == 3
     assert datastore.migrations() == [(one["migration"], "owner") for one in reversed(NODES[-4:])]
     served = [event["message"].split()[3] for event in shop.all("Event") if event["reason"] == "Switching"]

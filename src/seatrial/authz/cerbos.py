@@ -14,6 +14,7 @@ from seatrial.authz.http import CallError, Http, http
 from seatrial.model.document import Json, mapping
 
 ALLOW, DENY = "EFFECT_ALLOW", "EFFECT_DENY"
+_PLAIN = {ALLOW: Answer(ALLOW, allows=True), DENY: Answer(DENY)}
 _BATCH = 50
 # How far ahead to look for requests of the same principal.
 _WINDOW = 2000
@@ -115,7 +116,9 @@ def _answer(request: Request, result: Json) -> Answer:
     effect = mapping(result.get("actions")).get(request.body["action"])
     if effect not in (ALLOW, DENY):
         return Answer(error="the answer has no effect for this action")
-    outputs = {str(output.get("src")): output.get("val") for output in map(mapping, result.get("outputs") or [])}
+    if not result.get("outputs"):
+        return _PLAIN[effect]
+    outputs = {str(output.get("src")): output.get("val") for output in map(mapping, result["outputs"])}
     return Answer(effect, effect == ALLOW, outputs)
 
 

@@ -47,6 +47,8 @@ def classify(baseline: Answer, candidate: Answer) -> Rule | None:
     """None for a match. A permission that only the candidate's schema has is one that nobody held before."""
     if candidate.error or (baseline.error and not baseline.is_unknown):
         return rules.DECISION_FAILED
+    if baseline is candidate:
+        return None
     if baseline.allows != candidate.allows:
         return rules.ACCESS_WIDENED if candidate.allows else rules.ACCESS_NARROWED
     return None if baseline.text == candidate.text else rules.DECISION_CHANGED

@@ -115,9 +115,16 @@ class _Opa:
         return answers
 
 
+@functools.lru_cache(1024)
+def _yes_or_no(name: str, value: bool) -> Answer:
+    """Nearly every answer is one of these, and the same object twice needs no comparing."""
+    return Answer(value, allows(name, value))
+
+
 def _answer(path: str, reply: Json) -> Answer:
     if "result" in reply:
-        return Answer(reply["result"], allows(path.rpartition("/")[2], reply["result"]))
+        name, value = path.rpartition("/")[2], reply["result"]
+        return _yes_or_no(name, value) if isinstance(value, bool) else Answer(value, allows(name, value))
     return Answer() if _ENVELOPE.issuperset(reply) else Answer(error="the answer is not one of OPA's")
 
 

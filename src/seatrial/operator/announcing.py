@@ -42,7 +42,8 @@ def _news(it: Instance, old: Status, new: Status, repairs: int) -> Iterator[News
     was, serves = (old.serving, new.serving) if it.spec.engine != "spicedb" else (None, None)
     if was and serves and was.revision == serves.revision and was.decisions != serves.decisions:
         yield News("DecisionsDrifted", "The serving revision now answers its requests differently.", True)
-    if new.adopted and new.previous is None and (old.rollout_phase, new.rollout_phase) == (Phase.DRAINING, None):
+    is_drained = old.rollout_phase is Phase.DRAINING and new.rollout_phase is not Phase.DRAINING
+    if is_drained and new.adopted and new.previous is None:
         yield News("Adopted", f"Service {it.name} no longer leads to the pods that it had. You can remove them.")
 
 

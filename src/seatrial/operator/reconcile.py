@@ -34,13 +34,17 @@ async def reconcile(it: Instance, data: Json) -> None:
     if not repair.obstacles:
         _note_restored(it)
         retry = data["metadata"].get("annotations", {}).get(RETRY, "")
-        it.status = sequence.follow(it.status, await it.declared(), retry, is_migrating(it), it.now)
+        declared = await it.declared()
+        it.status = sequence.follow(it.status, declared, retry, is_migrating(it), it.now)
         try:
             # What is not stored yet is not acted on.
             if _plan_of(it.status) == repaired_for:
                 it.status = await take_step(it)
         except BlockedError as obstacle:
             repair.obstacles.append(obstacle)
+        if it.status.rollout is None:
+            # Between two hops, or before a change that had to wait, it must not pass for up to date.
+            it.status = sequence.follow(it.status, declared, retry, False, it.now)
         it.status = recheck(it)
     elif repair.has_lost_only_spares and not is_migrating(it):
         it.status = sequence.abandon(it.status, it.now)

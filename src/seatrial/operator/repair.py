@@ -67,7 +67,10 @@ class Repair:
         except BlockedError as obstacle:
             self.obstacles.append(obstacle)
         except ApiError as error:
-            if error.reply.may_pass:
+            # A 500 can last: it is also how a full range of addresses, or a webhook that is down, is reported.
+            if error.reply.status == 500:
+                self._it.look_again_in(1)
+            elif error.reply.may_pass or error.reply.status == 429:
                 raise
             self.obstacles.append(BlockedError("WriteRefused", str(error)))
 
