@@ -11,6 +11,7 @@ from seatrial.check.docket import Docket
 from seatrial.check.findings import all_findings
 from seatrial.check.subjects import Grouping, Place
 from seatrial.check.summary import NEVER_CHECKED, report_on
+from seatrial.model.crd import served_types
 from seatrial.model.findings import Coverage, Report
 from seatrial.model.progress import Progress
 from seatrial.model.release import Release, Scan
@@ -82,13 +83,7 @@ async def _objects(
     old: Release, new: Release, resources: Sequence[Source], reading: SourceOptions, scan: Scan
 ) -> AsyncGenerator[Found, None]:
     # Charts choose an apiVersion by what the cluster serves, and it is today's objects that are to be judged.
-    served = [
-        f"{crd.group}/{v}{kind}"
-        for crd in old.crds.values()
-        for v in crd.served_versions
-        for kind in ("", f"/{crd.kind}")
-    ]
-    reading = replace(reading, api_versions=tuple(dict.fromkeys(served)))
+    reading = replace(reading, api_versions=served_types(old.crds.values()))
     if resources:
         async for found in read_objects(resources, [*old.crds.values(), *new.crds.values()], reading, scan):
             yield found

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from seatrial.model.crd import KIND
+from seatrial.model.document import Json
 from seatrial.model.findings import Coverage, Finding, Report
 from seatrial.model.paths import format_path
 from seatrial.model.release import Release, Scan
@@ -22,14 +23,14 @@ def report_on(old: Release, new: Release, findings: Iterable[Finding], coverage:
     coverage.passed_over = dict(
         sorted((old.scan.passed_over + new.scan.passed_over + Counter(coverage.passed_over)).items())
     )
-    blocked = sorted({str(finding.crd) for finding in everything if finding.rule == ROLLBACK_BLOCKED.name})
+    return Report(sorted(unique.values(), key=reading_order), coverage, *rollback_summary(everything))
+
+
+def rollback_summary(findings: Iterable[Finding]) -> tuple[Json, list[str]]:
+    """A report's `extra` and its `remarks`."""
+    blocked = sorted({str(finding.crd) for finding in findings if finding.rule == ROLLBACK_BLOCKED.name})
     remark = f"refused for {listing(blocked)}" if blocked else "the old CRDs can be applied again"
-    return Report(
-        sorted(unique.values(), key=_reading_order),
-        coverage,
-        extra={"rollback": {"possible": not blocked, "blockedBy": blocked}},
-        remarks=[f"Rollback: {remark}."],
-    )
+    return {"rollback": {"possible": not blocked, "blockedBy": blocked}}, [f"Rollback: {remark}."]
 
 
 def unrendered(scan: Scan, affected_kinds: set[str]) -> Iterable[Finding]:
@@ -43,7 +44,7 @@ def unrendered(scan: Scan, affected_kinds: set[str]) -> Iterable[Finding]:
             )
 
 
-def _reading_order(finding: Finding) -> tuple[object, ...]:
+def reading_order(finding: Finding) -> tuple[object, ...]:
     place = finding.location
     where = (place.file or "", place.line or 0) if place and finding.object else ("", 0)
     subject = finding.crd or "", str(finding.object), finding.version or "", format_path(finding.path)

@@ -4,7 +4,8 @@ import importlib
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from seatrial.cli.options import bundle
 if TYPE_CHECKING:
     from seatrial.model.findings import Report
     from seatrial.model.settings import Settings
+    from seatrial.output.view import View
 
 FORMATS = ("text", "json", "markdown", "sarif", "junit", "github")
 _DEFAULT_SETTINGS = Path("seatrial.yaml")
@@ -36,13 +38,16 @@ class Reporting:
     def settings(self) -> "Settings | None":
         if not (self.settings_file or _DEFAULT_SETTINGS.exists()):
             return None
+        if not (self.settings_file or _DEFAULT_SETTINGS.resolve().is_relative_to(Path.cwd())):
+            # A pull request can add the link, and a mistake in the file is quoted.
+            raise click.UsageError(f"{_DEFAULT_SETTINGS} leads out of this folder; to use it, name it with --settings")
         from seatrial.model.settings import Settings
         from seatrial.model.user_files import load
 
         return load(self.settings_file or _DEFAULT_SETTINGS, Settings)[0]
 
-    def finish(self, report: "Report", uses_settings: bool = True) -> int:
-        """Prints the report, and returns the exit status."""
+    def finish(self, report: "Report", uses_settings: bool = True, copies: Sequence[tuple[str, Path]] = ()) -> int:
+        """Prints the report, writes it to each of `copies` in that one's format, and returns the exit status."""
         from seatrial.model.findings import Severity
         from seatrial.output.view import View
 
@@ -54,11 +59,26 @@ class Reporting:
             width=min(max(shutil.get_terminal_size((120, 0)).columns, 60), 120),
             fail_on=None if self.fail_on == "never" else Severity(self.fail_on),
         )
-        text = importlib.import_module(f"seatrial.output.{self.output}").render(report, view)
-        click.echo(text.encode(sys.stdout.encoding, "backslashreplace"), nl=False)
+        click.echo(_render(self.output, report, view).encode(sys.stdout.encoding, "backslashreplace"), nl=False)
+        for output, file in copies:
+            file.write_text(_render(output, report, replace(view, color=False)), "utf-8", "backslashreplace")
         return int(view.fail_on is not None and report.reaches(view.fail_on))
 
 
+def _render(output: str, report: "Report", view: "View") -> str:
+    return str(importlib.import_module(f"seatrial.output.{output}").render(report, view))
+
+
+def _copies(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[tuple[str, Path]]:
+    copies = [(output, Path(file)) for output, _, file in (text.partition("=") for text in given)]
+    if not all(output in FORMATS and not file.is_dir() and file.parent.is_dir() for output, file in copies):
+        raise click.BadParameter(f"write FORMAT=FILE, with one of {', '.join(FORMATS)}, and a folder that exists")
+    return copies
+
+
+copies_option = click.option(
+    "--write", "copies", metavar="FORMAT=FILE", multiple=True, callback=_copies, help="Also write the report to a file."
+)
 reporting_options = bundle(
     "reporting",
     Reporting,

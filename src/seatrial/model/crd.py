@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -127,6 +128,12 @@ class Crd:
 
     def locate(self, *path: str | int) -> Location:
         return self.origin.locate(path)
+
+
+def served_types(crds: Iterable[Crd]) -> tuple[str, ...]:
+    """As a chart is told of them: each group/version, and each group/version/Kind."""
+    versions = [(f"{crd.group}/{version}", crd.kind) for crd in crds for version in crd.served_versions]
+    return tuple(dict.fromkeys(name for version, kind in versions for name in (version, f"{version}/{kind}")))
 
 
 def _require(document: Document, path: FieldPath, expected: type) -> Any:

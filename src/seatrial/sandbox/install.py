@@ -29,7 +29,7 @@ async def try_create(sandbox: Sandbox, crd: Json) -> Reply:
 
 async def restore(sandbox: Sandbox, crd: Json, stored_versions: Sequence[str] = ()) -> None:
     """Puts a CRD in place as if it had been there for years. The server must be able to decode it."""
-    crd, mark = _marked(crd)
+    crd, mark = marked(crd)
     storage = next(version["name"] for version in crd["spec"]["versions"] if version.get("storage"))
     # The server holds every create back for two seconds while a CRD is newly established.
     conditions = [
@@ -51,7 +51,7 @@ async def restore(sandbox: Sandbox, crd: Json, stored_versions: Sequence[str] = 
 
 
 async def update(sandbox: Sandbox, crd: Json, is_dry_run: bool = False) -> Reply:
-    crd, mark = _marked(crd)
+    crd, mark = marked(crd)
     patch = [
         {"op": "replace", "path": "/spec", "value": crd["spec"]},
         {"op": "add", "path": "/metadata/annotations", "value": crd["metadata"]["annotations"]},
@@ -68,7 +68,7 @@ def _key(crd: Json) -> str:
     return f"{CRDS.group}/{CRDS.plural}/{crd['metadata']['name']}"
 
 
-def _marked(crd: Json) -> tuple[Json, str]:
+def marked(crd: Json) -> tuple[Json, str]:
     """Adds a printer column that shows from outside which definition is in force."""
     mark = uuid.uuid4().hex
     column = {"name": mark, "type": "string", "jsonPath": ".metadata.name"}

@@ -28,7 +28,7 @@ def fetch_chart(source: Source, scratch: Path) -> Path:
     if source.target.startswith("oci://"):
         return _pull_from_registry(source, digest, scratch)
     chart = Path(source.target)
-    if chart.exists():
+    if "://" not in source.target and chart.exists():
         if source.version and not (digest and chart.is_file()):
             _require_version(source, chart)
     elif source.target.startswith((".", "/")) or "/" not in source.target:
@@ -53,7 +53,7 @@ def _pull_from_registry(source: Source, digest: str, scratch: Path) -> Path:
         return _pull(source, reference, version, scratch)
     except SeatrialError as error:
         # As with Docker, a registry on this machine may speak plain HTTP.
-        if is_loopback(urlsplit(source.target).hostname) and "HTTP response to HTTPS client" in str(error):
+        if "HTTP response to HTTPS client" in str(error) and is_loopback(urlsplit(source.target).hostname):
             return _pull(source, reference, version, scratch, "--plain-http")
         raise
 

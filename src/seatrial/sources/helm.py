@@ -19,6 +19,8 @@ _HEADER = re.compile(r"^---\r?\n# Source: [^/\n]*/(.*)\n", re.MULTILINE)
 def render_chart(source: Source, options: SourceOptions) -> Iterator[tuple[Document, Delivery]]:
     flags = [f"--values={file}" for file in source.values.files]
     flags += [f"--set={assignment}" for assignment in source.values.assignments]
+    flags += [f"--set-string={assignment}" for assignment in source.values.text_assignments]
+    flags += ["--skip-schema-validation"] if options.is_untrusted else []
     flags += [f"--api-versions={version}" for version in options.api_versions]
     flags += [f"--kube-version={options.kube_version}"] if options.kube_version else []
     flags += [f"--namespace={options.release[0]}", f"--name-template={options.release[1]}"] if options.release else []
@@ -49,6 +51,7 @@ def _documents(output: str, source: Source, chart: Path, only_crds_folder: bool 
             if not document.is_manifest:
                 continue
             origin = replace(document.origin, rendered_by=source.name)
-            if (chart / file).is_file():
+            # A template can print a header of its own, which names any file.
+            if {"", ".."}.isdisjoint(file.split("/")) and (chart / file).is_file():
                 origin = origin_in(read_file(chart / file), str(chart / file), document.data, source.name)
             yield Document(document.data, origin)

@@ -20,7 +20,8 @@ from seatrial.sources.tree import KUSTOMIZATIONS
 _ORIGIN = "config.kubernetes.io/origin"
 
 
-def build_overlay(source: Source) -> Iterator[Document]:
+def build_overlay(source: Source, inside: Path | None = None) -> Iterator[Document]:
+    """An object can carry an origin of its own making. If `inside` is given, none is believed that leads out of it."""
     kustomization = next((path for name in KUSTOMIZATIONS if (path := Path(source.target, name)).is_file()), None)
     if kustomization is None:
         raise SeatrialError(f"{source}: {source.target} is not a folder with a kustomization.yaml")
@@ -39,7 +40,7 @@ def build_overlay(source: Source) -> Iterator[Document]:
     read = functools.lru_cache(maxsize=1)(read_file)
     for document in parse(decode(output, source.name), source.name):
         file = _take_origin(document, wrapper)
-        if file is None:
+        if file is None or (inside and not file.is_relative_to(inside)):
             yield Document(document.data, Origin(Location(str(kustomization), 1), rendered_by=source.name))
         else:
             name = str(file) if kustomization.is_absolute() else os.path.relpath(file)

@@ -25,9 +25,11 @@ class Form(enum.Enum):
 class ChartValues:
     files: tuple[str, ...] = ()
     assignments: tuple[str, ...] = ()
+    # Their values stay text, as with --set-string.
+    text_assignments: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.files or self.assignments)
+        return bool(self.files or self.assignments or self.text_assignments)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class SourceOptions:
     api_versions: tuple[str, ...] = ()
     # The namespace and the name of the Helm release.
     release: tuple[str, str] | None = None
+    # A chart's schema for its values can refer to any file or address, so that of an untrusted chart is not read.
+    is_untrusted: bool = False
 
 
 def parse_source(text: str, values: ChartValues | None = None) -> Source:

@@ -15,11 +15,11 @@ def download(url: str) -> str:
 
     name = shown(url)
     try:
-        _require_tls(url, name)
+        require_tls(url, name)
         if urlsplit(url).username:
             raise SeatrialError(f"{name}: a URL cannot hold a user; download the file, and pipe it in as the source -")
         with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
-            _require_tls(response.url, name)
+            require_tls(response.url, name)
             text = read_stream(response, name)
             if response.length:
                 raise SeatrialError(f"could not download {name}: the connection closed before the end")
@@ -31,7 +31,12 @@ def download(url: str) -> str:
         raise SeatrialError(f"could not download {name}: {cause}") from None
 
 
-def _require_tls(url: str, name: str) -> None:
-    parts = urlsplit(url)
-    if parts.scheme != "https" and not (parts.scheme == "http" and is_loopback(parts.hostname)):
+def require_tls(url: str, name: str) -> None:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise SeatrialError(f"could not download {name}: not a valid URL") from None
+    if parts.scheme not in ("http", "https"):
+        raise SeatrialError(f"{name} is not an https:// address")
+    if parts.scheme == "http" and not is_loopback(parts.hostname):
         raise SeatrialError(f"{name}: plain HTTP is accepted only from this machine; use https://")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from seatrial.cli.options import cluster_options
-from seatrial.cli.reporting import Reporting, reporting_options
+from seatrial.cli.reporting import Reporting, copies_option, reporting_options
 from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, upgrade_options
 from seatrial.model.cluster_options import ClusterOptions
 
@@ -15,8 +15,9 @@ _FILE = click.Path(path_type=Path)
 
 
 @click.command(epilog=SOURCE_HELP)
-@click.argument("old")
-@click.argument("new")
+@click.argument("old", required=False)
+@click.argument("new", required=False)
+@click.option("--changed-since", metavar="REF", help="In place of OLD and NEW: find the upgrades in this repository.")
 @click.option(
     "--resources", "-r", metavar="SOURCE", multiple=True, help="Your objects. [default: OLD, if it is a cluster]"
 )
@@ -31,10 +32,12 @@ _FILE = click.Path(path_type=Path)
     "--resources-values", metavar="FILE", multiple=True, help="For charts in --resources, in place of --values."
 )
 @reporting_options
+@copies_option
 @cluster_options
 def check(
-    old: str,
-    new: str,
+    old: str | None,
+    new: str | None,
+    changed_since: str | None,
     resources: tuple[str, ...],
     group_by: str | None,
     kube_version: str | None,
@@ -44,11 +47,14 @@ def check(
     exhaustive: bool,
     flags: SourceFlags,
     reporting: Reporting,
+    copies: list[tuple[str, Path]],
     cluster: ClusterOptions,
 ) -> int:
     """Say what an upgrade does to your objects.
 
     A private kube-apiserver gets the CRDs of OLD, your objects, and then the CRDs of NEW. No cluster is written to.
+
+    In a GitOps repository, --changed-since origin/main finds OLD, NEW and your objects by itself.
     """
     from seatrial.check import check as checking
     from seatrial.check.subjects import Grouping
@@ -60,8 +66,8 @@ def check(
 
     if conversion_webhook_ca and not conversion_webhook:
         raise click.UsageError("--conversion-webhook-ca needs --conversion-webhook")
-    before, after, objects = flags.upgrade(old, new, resources)
-    objects = objects or ([before] if before.form is Form.CLUSTER else [])
+    if changed_since is not None and (old is not None or flags != SourceFlags()):
+        raise click.UsageError("--changed-since finds the releases and their values; give no OLD, NEW or flag for them")
     reading = flags.options(cluster, kube_version)
     rules = None
     if conversion:
@@ -75,10 +81,24 @@ def check(
         conversion=rules,
     )
 
+    if changed_since is not None:
+        from seatrial.bumps.change import find_change
+        from seatrial.bumps.checking import check_change
+
+        named = [flags.source(text) for text in resources]
+        with drawn_progress() as progress:
+            change = find_change(changed_since, kube_version, not named, progress)
+            report = run_async(check_change(change, named, reading, options, progress))
+        return reporting.finish(report, copies=copies)
+    if old is None or new is None:
+        raise click.UsageError("give OLD and NEW, or --changed-since REF")
+    before, after, objects = flags.upgrade(old, new, resources)
+    objects = objects or ([before] if before.form is Form.CLUSTER else [])
+
     async def run() -> "Report":
         with drawn_progress() as progress:
             return await checking.check(
                 *await load_upgrade(before, after, reading), objects, reading, options, progress
             )
 
-    return reporting.finish(run_async(run()))
+    return reporting.finish(run_async(run()), copies=copies)

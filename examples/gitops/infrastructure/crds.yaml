@@ -1,0 +1,31 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: widgets.example.com
+spec:
+  group: example.com
+  scope: Namespaced
+  names: {kind: Widget, plural: widgets}
+  versions:
+    - name: v1beta1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              properties:
+                replicas: {type: integer}
+                minReplicas: {type: integer}
+                tier:
+                  type: string
+                  enum: [bronze, silver, gold]
+                parts:
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      name: {type: string}
+                      colour: {type: string}

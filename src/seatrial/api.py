@@ -1,0 +1,160 @@
+"""Seatrial from Python. The names in `__all__` are a public contract; the rest of the package is not."""
+
+import asyncio
+import importlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from seatrial.check.diff import diff as _diff
+from seatrial.model import findings as model
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.errors import SeatrialError
+from seatrial.model.paths import format_path
+from seatrial.output.view import View
+from seatrial.sources import spec
+from seatrial.sources.release import load_upgrade
+
+__all__ = ["Chart", "Finding", "Report", "SeatrialError", "Source", "check", "diff"]
+
+_File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A Helm chart with its values. `chart` is what follows `helm:` on the command line."""
+
+    chart: _File
+    values: Sequence[_File] = ()
+    set: Sequence[str] = ()
+
+
+# Text is read as on the command line. A path is always a file or a folder.
+Source = str | os.PathLike[str] | Chart
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What does not apply is None."""
+
+    id: str
+    rule: str
+    severity: Literal["error", "warning", "info"]
+    message: str
+    fix: str
+    crd: str | None
+    version: str | None
+    path: str | None
+    kind: str | None
+    namespace: str | None
+    name: str | None
+    file: str | None
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Literal["breaking", "review", "compatible"]
+    findings: tuple[Finding, ...]
+    _whole: model.Report = field(repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `-o json` prints."""
+        return self._whole.to_json()
+
+    def render(self, output: Literal["text", "json", "markdown", "sarif", "junit", "github"] = "text") -> str:
+        return str(importlib.import_module(f"seatrial.output.{output}").render(self._whole, View()))
+
+    def __str__(self) -> str:
+        return self.render()
+
+
+def diff(
+    old: Source,
+    new: Source,
+    *,
+    groups: Sequence[str] = (),
+    kube_version: str | None = None,
+    kubeconfig: _File | None = None,
+    settings: _File | None = None,
+) -> Report:
+    """What changed in the CRDs, and what that could break. Raises SeatrialError if it cannot tell."""
+    releases = asyncio.run(load_upgrade(_source(old), _source(new), _options(groups, kube_version, kubeconfig)))
+    return _report(_diff(*releases), settings)
+
+
+def check(
+    old: Source,
+    new: Source,
+    resources: Source | Sequence[Source] = (),
+    *,
+    conversion: _File | None = None,
+    groups: Sequence[str] = (),
+    kube_version: str | None = None,
+    kubeconfig: _File | None = None,
+    settings: _File | None = None,
+) -> Report:
+    """What the upgrade does to the objects in `resources`, asked of a sandbox. Raises SeatrialError if it cannot."""
+    from seatrial.check import check as checking
+    from seatrial.conversion.rules import load_rules
+
+    before, after, reading = _source(old), _source(new), _options(groups, kube_version, kubeconfig)
+    named = [resources] if isinstance(resources, str | os.PathLike | Chart) else resources
+    objects = [_source(one) for one in named] or ([before] if before.form is spec.Form.CLUSTER else [])
+    options = checking.CheckOptions(conversion=load_rules(Path(conversion)) if conversion else None)
+
+    async def run() -> model.Report:
+        return await checking.check(*await load_upgrade(before, after, reading), objects, reading, options)
+
+    try:
+        return _report(asyncio.run(run()), settings)
+    except* SeatrialError as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+    raise error
+
+
+def _source(source: Source) -> spec.Source:
+    if isinstance(source, Chart):
+        values = spec.ChartValues(tuple(os.fspath(file) for file in source.values), tuple(source.set))
+        return spec.parse_source(f"helm:{os.fspath(source.chart)}", values)
+    if isinstance(source, str):
+        return spec.parse_source(source)
+    return spec.Source(spec.Form.PATH, os.fspath(source), os.fspath(source))
+
+
+def _options(groups: Sequence[str], kube_version: str | None, kubeconfig: _File | None) -> spec.SourceOptions:
+    cluster = ClusterOptions(kubeconfig=os.fspath(kubeconfig) if kubeconfig else None)
+    return spec.SourceOptions(cluster, (groups,) if isinstance(groups, str) else tuple(groups), kube_version)
+
+
+def _report(report: model.Report, settings: _File | None) -> Report:
+    if settings:
+        from seatrial.model.settings import Settings
+        from seatrial.model.user_files import load
+
+        report = load(Path(settings), Settings)[0].apply(report, datetime.now(UTC).date())
+    return Report(cast(Any, report.verdict), tuple(map(_finding, report.findings)), report)
+
+
+def _finding(finding: model.Finding) -> Finding:
+    subject, location = finding.object, finding.location
+    return Finding(
+        id=finding.id,
+        rule=finding.rule,
+        severity=cast(Any, finding.severity.value),
+        message=finding.message,
+        fix=finding.fix,
+        crd=finding.crd,
+        version=finding.version,
+        path=format_path(finding.path) or None,
+        kind=subject.kind if subject else None,
+        namespace=subject.namespace if subject else None,
+        name=subject.name if subject else None,
+        file=location.file if location else None,
+        line=location.line if location else None,
+    )

@@ -1,0 +1,170 @@
+"""The files of a repository at one moment. A path that is not in the table cannot be read, so none leads outside."""
+
+import contextlib
+import hashlib
+import os
+import posixpath
+import subprocess
+import threading
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from seatrial.model import limits
+from seatrial.model.errors import InputError, LimitError, SeatrialError
+from seatrial.model.reading import TOO_LARGE, decode, parse
+from seatrial.programs import git
+from seatrial.programs.run import run
+
+_MOST_LINKED_FILES = 100_000
+_LONGEST_CHAIN_OF_LINKS = 4
+
+
+@dataclass(frozen=True)
+class Entry:
+    # Where the content is written, which differs from the entry's own path behind a link.
+    path: str
+    id: str
+    read: Callable[[], bytes]
+    mode: str = ""
+
+
+class Snapshot:
+    """Paths start at the top of the repository, which is "."."""
+
+    def __init__(self, entries: dict[str, Entry]) -> None:
+        self.entries = entries
+        self.files = {path: one for path, one in entries.items() if one.mode not in (git.LINK, git.SUBMODULE)}
+        self._paths = sorted(self.files)
+        # Submodules, and links that lead to nothing in the repository.
+        self.opaque = {path: one for path, one in entries.items() if path not in self.files}
+        for _ in range(_LONGEST_CHAIN_OF_LINKS):
+            self._follow_links()
+
+    def below(self, folder: str) -> list[str]:
+        if folder == ".":
+            return self._paths
+        return self._paths[bisect_left(self._paths, f"{folder}/") : bisect_left(self._paths, f"{folder}0")]
+
+    def read(self, path: str) -> bytes:
+        if path not in self.files:
+            raise InputError(path, None, "is not a file of the repository")
+        return self.files[path].read()
+
+    def text(self, path: str) -> str:
+        return decode(self.read(path), path)
+
+    def data(self, path: str) -> Any:
+        """The file's first document."""
+        return next((document.data for document in parse(self.text(path), path)), None)
+
+    def _follow_links(self) -> None:
+        linked: dict[str, Entry] = {}
+        for path, link in list(self.opaque.items()):
+            if link.mode != git.LINK:
+                continue
+            target = join(folder_of(path), os.fsdecode(link.read()))
+            if target in self.files:
+                linked[path] = self.files[target]
+            elif inside := self.below(target):
+                if not is_within(path, target):
+                    linked |= {path + file[len(target) :]: self.files[file] for file in inside}
+            else:
+                continue
+            del self.opaque[path]
+            if len(self.files) + len(linked) - len(self.entries) > _MOST_LINKED_FILES:
+                raise LimitError(path, None, f"links add more than the limit of {_MOST_LINKED_FILES:,} files")
+        self.files |= linked
+        self._paths = sorted(self.files)
+
+
+def join(folder: str, written: str) -> str:
+    return posixpath.normpath(posixpath.join(folder, written))
+
+
+def folder_of(path: str) -> str:
+    return posixpath.dirname(path) or "."
+
+
+def is_within(path: str, folder: str) -> bool:
+    return folder in (".", path) or path.startswith(f"{folder}/")
+
+
+@contextlib.contextmanager
+def committed(repository: Path, commit: str, flags: Sequence[str] = ()) -> Iterator[Snapshot]:
+    listed = run("git", *flags, "ls-tree", "-r", "-z", "--full-tree", commit, doing=f"read {commit}", cwd=repository)
+    command, pipe = ["git", *flags, "cat-file", "--batch"], subprocess.PIPE
+    with subprocess.Popen(command, cwd=repository, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
+        assert process.stdin and process.stdout
+        revision, turn = git.Revision(commit, commit, process.stdin, process.stdout), threading.Lock()
+
+        def read(path: str, blob: str) -> bytes:
+            with turn:
+                stored = revision.with_id(blob)
+            if stored is None or stored.content is None:
+                raise InputError(path, None, TOO_LARGE if stored else "cannot be read: git does not hold it")
+            return stored.content
+
+        entries = {}
+        for line in _fields(listed):
+            description, _, path = line.partition("\t")
+            mode, _, blob = description.split()
+            # git stores whatever names it is given, and refuses these only in a checkout.
+            if {"", ".", ".."}.isdisjoint(path.split("/")):
+                entries[path] = Entry(path, blob, partial(read, path, blob), mode)
+        try:
+            yield Snapshot(entries)
+        finally:
+            process.kill()
+
+
+def work_tree(top: Path, commit: str, base: Snapshot) -> Snapshot:
+    """`base`, which is `commit`, with what has changed since: committed or not, and new files that are not ignored."""
+    asking = partial(run, "git", doing="list the changed files", cwd=top)
+    changed = asking("diff", "--name-only", "-z", "--no-renames", "--ignore-submodules=dirty", commit, "--")
+    entries = dict(base.entries)
+    for path in _fields(changed + asking("ls-files", "-z", "--others", "--exclude-standard")):
+        entries.pop(path := path.rstrip("/"), None)
+        if entry := _on_disk(top, path):
+            entries[path] = entry
+    return Snapshot(entries)
+
+
+def _on_disk(top: Path, path: str) -> Entry | None:
+    file = top / path
+    if os.path.realpath(file.parent) != str(file.parent):
+        return None
+    if file.is_symlink():
+        target = os.fsencode(file.readlink())
+        return Entry(path, target.hex(), lambda: target, git.LINK)
+    if file.is_dir():
+        is_submodule = (file / ".git").exists() or not any(file.iterdir())
+        return Entry(path, "changed", bytes, git.SUBMODULE) if is_submodule else None
+    if not file.is_file():
+        return None
+
+    def read() -> bytes:
+        if file.stat().st_size > limits.FILE_BYTES:
+            raise LimitError(path, None, TOO_LARGE)
+        return file.read_bytes()
+
+    with file.open("rb") as stream:
+        return Entry(path, hashlib.file_digest(stream, "sha256").hexdigest(), read)
+
+
+def fork_point(reference: str) -> tuple[Path, str]:
+    """The top of the repository around the current folder, and the commit at which HEAD left `reference`."""
+    top = os.fsdecode(run("git", "rev-parse", "--show-toplevel", doing="find the repository")).removesuffix("\n")
+    try:
+        commit = run("git", "merge-base", "--end-of-options", reference, "HEAD", doing=f"compare with {reference}")
+    except SeatrialError as error:
+        cause = str(error).removesuffix("git said: ") + "they share no commit" * str(error).endswith("said: ")
+        raise SeatrialError(f"{cause}\nA shallow clone needs `git fetch --unshallow`, or fetch-depth: 0.") from None
+    return Path(top).resolve(), commit.decode().strip()
+
+
+def _fields(output: bytes) -> list[str]:
+    return [os.fsdecode(field) for field in output.split(b"\0") if field]

@@ -1,0 +1,98 @@
+"""The sandbox behind the pytest fixture: a real API server, for tests that do not await."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from seatrial.kube.client import APPLY_PATCH, Client
+from seatrial.kube.resources import CRDS, Resource
+from seatrial.kube.waiting import wait_until
+from seatrial.model.document import Json, ObjectRef, split_api_version
+from seatrial.model.errors import SeatrialError
+from seatrial.sandbox.binaries import find_binaries, parse_minor
+from seatrial.sandbox.control_plane import EVERY_API, control_plane
+from seatrial.sandbox.install import marked
+from seatrial.sources.release import load_release
+
+Result = TypeVar("Result")
+
+# No controller runs here to make a namespace's service account, and a test need not make the namespace.
+_FLAGS = (*EVERY_API, "--disable-admission-plugins=NamespaceLifecycle,ServiceAccount")
+_APPLYING = {"fieldManager": "seatrial", "force": "true"}
+_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
+
+
+class Sandbox:
+    """Each method raises SeatrialError, with the server's own words, if the server refuses."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, client: Client, kubeconfig: Path) -> None:
+        self._loop, self._client = loop, client
+        self.kubeconfig = kubeconfig
+
+    def install(self, source: str | os.PathLike[str]) -> None:
+        """Applies the CRDs of a source over any that are there, and waits until the server acts on them."""
+        _run(self._loop, self._install(os.fspath(source)))
+
+    def apply(self, manifest: Json) -> Json:
+        """Server-side apply. Returns the object as the server has it."""
+        path = _run(self._loop, self._path(ObjectRef.of(manifest)))
+        return self._ask("PATCH", path, manifest, params=_APPLYING, content_type=APPLY_PATCH)
+
+    def get(self, api_version: str, kind: str, name: str, namespace: str = "default") -> Json:
+        return self._ask("GET", _run(self._loop, self._path(ObjectRef(api_version, kind, namespace, name))))
+
+    def _ask(self, method: str, path: str, body: Json | None = None, **more: Any) -> Json:
+        return dict(_run(self._loop, self._client.request(method, path, body, **more)).require(f"{method} {path}"))
+
+    async def _install(self, source: str) -> None:
+        for crd in (await load_release(source)).crds.values():
+            # `Established` stays true through an update, so only a mark shows which definition is in force.
+            with_mark, mark = marked(crd.data)
+            for data, is_marked in ((with_mark, True), (crd.data, False)):
+                path = CRDS.path(name=crd.name)
+                reply = await self._client.request("PATCH", path, data, params=_APPLYING, content_type=APPLY_PATCH)
+                reply.require(f"install {crd.name}")
+                for version in crd.served_versions[:1]:
+                    await self._await_mark(Resource(crd.group, version, crd.plural), mark, is_marked)
+
+    async def _await_mark(self, resource: Resource, mark: str, is_marked: bool) -> None:
+        async def is_in_force() -> bool:
+            reply = await self._client.request("GET", resource.path(), params={"limit": "1"}, accept=_TABLE)
+            return reply.ok and (mark.encode() in reply.content) == is_marked
+
+        await wait_until(is_in_force, f"the sandbox to serve {resource.plural}")
+
+    async def _path(self, ref: ObjectRef) -> str:
+        group, version = split_api_version(ref.api_version)
+        reply = await self._client.request("GET", f"/apis/{ref.api_version}" if group else f"/api/{version}")
+        for served in reply.require(f"find {ref.api_version}")["resources"]:
+            if served["kind"] == ref.kind and "/" not in served["name"]:
+                namespace = (ref.namespace or "default") if served["namespaced"] else None
+                return Resource(group, version, served["name"]).path(namespace, ref.name)
+        raise SeatrialError(f"the sandbox serves no {ref.kind} at {ref.api_version}; install its CRD first")
+
+
+@contextlib.contextmanager
+def running_sandbox(kube_version: str | None = None) -> Iterator[Sandbox]:
+    """Its event loop has a thread of its own, so that it also serves tests that run a loop themselves."""
+    loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        binaries = _run(loop, find_binaries(parse_minor(kube_version) if kube_version else None))
+        plane = _run(loop, stack.enter_async_context(control_plane(binaries, _FLAGS)))
+        client = _run(loop, plane.client())
+        yield Sandbox(loop, client, plane.write_kubeconfig())
+    finally:
+        _run(loop, stack.aclose())
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def _run(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Result]) -> Result:
+    return asyncio.run_coroutine_threadsafe(work, loop).result()
