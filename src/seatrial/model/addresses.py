@@ -6,7 +6,7 @@ import re
 
 def without_credentials(text: str) -> str:
     """Drops the user, the password and the query, which may hold a token, from each URL in `text`."""
-    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    return re.sub(r"(://[^\s?\"]*)(\?[^\s\"]*)?", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
 def shown(source: str) -> str:

@@ -40,14 +40,24 @@ def parse_path(text: str) -> FieldPath:
     position = 0
     while position < len(text):
         match = _STEP.match(text, position)
-        if not match:
+        step = _step(*match.groups()) if match else None
+        if not match or step is None:
             raise ValueError(
                 f'{text!r} is not a field path (at character {position + 1}); write it as a.b[0], a[*].b or a["b.c"]'
             )
-        key, bracketed = match.groups()
-        steps.append(key or (ANY if bracketed == "*" else json.loads(bracketed)))
+        steps.append(step)
         position = match.end()
     return tuple(steps)
+
+
+def _step(key: str | None, bracketed: str) -> Step | None:
+    """None for what JSON refuses, such as 01 or a raw newline, and for half of a surrogate pair."""
+    try:
+        step: Step = key or (ANY if bracketed == "*" else json.loads(bracketed))
+        str(step).encode()
+    except ValueError:
+        return None
+    return step
 
 
 def find(data: Any, pattern: FieldPath, prefix: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
