@@ -198,9 +198,9 @@ def test_no_malformed_deployer_crashes_the_search(repository, monkeypatch, tmp_p
         resource("argoproj.io/v1alpha1", "ApplicationSet", spec={"generators": generators, "template": folder}),
     ]
     overlay = {"resources": ["a"], "patches": [{"path": "a"}], "helmCharts": [{"name": "a", "valuesFile": "a"}]}
-    spoilt = [one for data in sound for one in malformed(data)]
+    spoilt = [one for data in sound for one in malformed(data, (None, -1, [[]]))]
     repository.commit({"a/b.yaml": widget("a")})
     lay_out({f"{number}.yaml": one for number, one in enumerate(spoilt)})
-    lay_out({f"k{number}/kustomization.yaml": one for number, one in enumerate(malformed(overlay))})
+    lay_out({f"k{number}/kustomization.yaml": one for number, one in enumerate(malformed(overlay, (None, -1, [[]])))})
     lay_out({f"c{number}/Chart.yaml": one for number, one in enumerate(malformed(umbrella("file://../a")))})
     assert len(change_since().warnings) > len(spoilt) / 2

@@ -210,3 +210,21 @@ def test_the_folder_of_a_release_that_is_no_longer_used_is_no_downgrade(reposito
     repository.commit({"v1/crds.yaml": OLD, "v2/crds.yaml": NEW, "sync.yaml": flux_kustomization("./v1")})
     repository.edit("sync.yaml", "./v1", "./v2")
     assert fields_of(change_since()) == LOSES_COLOUR
+
+
+def test_a_kustomization_is_followed_through_an_artifact_to_the_folder_that_it_copies(repository):
+    artifact = {"name": "shop", "copy": [{"from": "@fleet/apps/**", "to": "@artifact/"}]}
+    spec = {"sources": [{"alias": "fleet", "kind": "GitRepository", "name": "flux-system"}], "artifacts": [artifact]}
+    reference = {"kind": "ExternalArtifact", "name": "shop"}
+    repository.commit(
+        {
+            "crds.yaml": OLD,
+            "apps/shop/widget.yaml": widget("basket"),
+            "artifacts.yaml": resource("source.extensions.fluxcd.io/v1beta1", "ArtifactGenerator", spec=spec),
+            "sync.yaml": flux_kustomization("./shop", sourceRef=reference, targetNamespace="store"),
+        }
+    )
+    lay_out({"crds.yaml": NEW})
+    change = change_since()
+    assert warnings_of(change) == []
+    assert "store" in [one.data["metadata"].get("namespace") for one in change.objects]

@@ -1,6 +1,7 @@
 """What Flux deploys for a HelmRelease and for a Kustomization."""
 
 import contextlib
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ import orjson
 from seatrial.bumps.charts import Install, Packed, own_chart, published_chart
 from seatrial.bumps.folders import in_repository, overlay
 from seatrial.bumps.lookup import Lookup
-from seatrial.bumps.snapshot import Snapshot, join
+from seatrial.bumps.snapshot import Snapshot, is_within, join
 from seatrial.bumps.units import Rendering, Unit, fingerprint, is_branch, list_at, text_at
 from seatrial.model.crd import KIND, Delivery
 from seatrial.model.document import Document, Json, Location, ObjectRef, mapping
@@ -49,7 +50,8 @@ def helm_release(document: Document, lookup: Lookup) -> Iterator[Unit]:
 
 def kustomization(document: Document, lookup: Lookup) -> Iterator[Unit]:
     spec, ref, remotes = mapping(document.data.get("spec")), ObjectRef.of(document.data), lookup.repository.remotes
-    folder, where = folder_named(spec), document.origin.locate(("spec", "path"))
+    reference, folder = _behind_artifact(spec.get("sourceRef"), folder_named(spec), lookup)
+    where = document.origin.locate(("spec", "path"))
     additions = {key: spec[key] for key in ("patches", "namePrefix", "nameSuffix") if spec.get(key)}
     if components := [join(folder, str(one)) for one in list_at(spec, "components")]:
         additions["components"] = components
@@ -59,7 +61,7 @@ def kustomization(document: Document, lookup: Lookup) -> Iterator[Unit]:
     def unit_of(snapshot: Snapshot) -> Unit:
         return overlay(snapshot, remotes, str(ref), where, folder, additions)
 
-    unit = _from_git(spec.get("sourceRef"), ref, where, folder, unit_of, (folder, additions), lookup)
+    unit = _from_git(reference, ref, where, folder, unit_of, (folder, additions), lookup)
     if "postBuild" not in spec:
         yield unit
         return
@@ -78,6 +80,28 @@ def kustomization(document: Document, lookup: Lookup) -> Iterator[Unit]:
 
 def folder_named(spec: Any) -> str:
     return join(".", text_at(spec, "path").lstrip("/"))
+
+
+def _behind_artifact(reference: Any, folder: str, lookup: Lookup) -> tuple[Any, str]:
+    """An ArtifactGenerator copies folders of other sources. Returns the source and the folder that were copied."""
+    if text_at(reference, "kind") != "ExternalArtifact":
+        return reference, folder
+    copied = []
+    for generator in lookup.nearest_of_kind("ArtifactGenerator"):
+        sources = {text_at(one, "alias"): one for one in list_at(generator.data, "spec", "sources")}
+        named = [
+            one for one in list_at(generator.data, "spec", "artifacts") if text_at(one, "name") == reference.get("name")
+        ]
+        for copy in (copy for artifact in named for copy in list_at(artifact, "copy")):
+            start = re.fullmatch(r"@([^/]+)/([^*]*)\*\*", text_at(copy, "from"))
+            target = join(".", text_at(copy, "to").removeprefix("@artifact/"))
+            if is_within(folder, target) or is_within(target, folder):
+                inside = posixpath.relpath(f"/{folder}", f"/{target}")
+                is_whole = start and start[1] in sources and is_within(folder, target)
+                copied.append((sources[start[1]], join(start[2], inside)) if start and is_whole else None)
+    if not (copied and copied[0]) or any(other != copied[0] for other in copied):
+        raise SeatrialError(f"{folder} of its ExternalArtifact is not a plain copy of one folder")
+    return copied[0]
 
 
 def _install(spec: Json, ref: ObjectRef, lookup: Lookup) -> tuple[Install, list[str]]:

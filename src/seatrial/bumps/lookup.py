@@ -66,6 +66,11 @@ class Lookup:
                 return nearest[0]
         return None
 
+    def nearest_of_kind(self, kind: str) -> list[Document]:
+        """One for each name."""
+        names = [name for found, name in self.written if found == kind]
+        return [document for name in names if (document := self.find(kind, name, ""))]
+
     def entries(self, kind: str, name: str, namespace: str) -> dict[str, str] | None:
         """Of a ConfigMap or a Secret. None if the repository lacks it, or has it encrypted."""
         found = self.find(kind, name, namespace)

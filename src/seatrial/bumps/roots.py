@@ -19,7 +19,7 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.reading import parse
 from seatrial.sources.tree import CHART, KUSTOMIZATIONS, NEVER_MANIFESTS
 
-_MAY_BE_REFERRED_TO = re.compile(r"toolkit\.fluxcd\.io/|argoproj\.io/v1|kind\W+(ConfigMap|Secret)\b").search
+_MAY_BE_REFERRED_TO = re.compile(r"\.fluxcd\.io/|argoproj\.io/v1|kind\W+(ConfigMap|Secret)\b").search
 _IS_VALUES = re.compile(r"(.*[-._])?values([-._].*)?\.ya?ml|values/.*\.ya?ml").fullmatch
 
 
