@@ -1,8 +1,10 @@
+import asyncio
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from seatrial.sandbox.binaries import DEFAULT_MINOR, find_binaries, parse_minor
 from tests.support.cluster import running_cluster
 
 settings.register_profile(
@@ -24,6 +26,19 @@ def no_real_cluster(tmp_path_factory):
         patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
         patch.setenv("COLUMNS", "120")
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kubernetes_minor(request, tmp_path_factory):
+    """With --seatrial-kube-version, every server of the run is of that version, sandboxes too."""
+    wanted = request.config.getoption("seatrial_kube_version")
+    with pytest.MonkeyPatch.context() as patch:
+        if wanted:
+            folder = tmp_path_factory.mktemp("programs")
+            for program in vars(asyncio.run(find_binaries(parse_minor(wanted)))).values():
+                (folder / program.name).symlink_to(program)
+            patch.setenv("SEATRIAL_BIN_DIR", str(folder))
+        yield parse_minor(wanted) if wanted else DEFAULT_MINOR
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import json
 import subprocess
 import time
 import urllib.request
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from seatrial.kube.client import APPLY_PATCH, MERGE_PATCH, NO_RETRIES
 from seatrial.kube.resources import CRDS, Resource
 from tests.support.cluster import path_of
 from tests.support.crds import INTEGER, STRING, crd, manifest, obj, version
+from tests.support.roles import user_with_role
 
 OLD, NEW = "v1alpha1", "v1"
 PLAIN = obj(size=INTEGER, note=STRING)
@@ -224,6 +226,13 @@ class Widgets:
 
     def run(self, *arguments, via=None, output="json"):
         kubeconfig = getattr(via, "kubeconfig", via) or self.server.kubeconfig
+        # A test that names no further resource, and brings no user of its own, runs under the command's role.
+        if (
+            arguments[1:2] == (self.name,)
+            and not isinstance(via, Path)
+            and not {"--all", "--as"} & {*map(str, arguments)}
+        ):
+            arguments += (f"--as={user_with_role(self.server, arguments[0], self.name)}",)
         with contextlib.chdir(self.folder):
             return in_process(*arguments, "--kubeconfig", kubeconfig, "-o", output)
 

@@ -27,8 +27,10 @@ class Call:
         return self.path.removesuffix("/status").rpartition("/")[2]
 
 
-# What `interfere` returns to have the request carried out, and its answer lost.
-LOSE_ANSWER = object()
+_FORWARDED = ("Accept", "Authorization", "Content-Type", "Impersonate-User")
+_NO_TIMEOUT = aiohttp.ClientTimeout()
+# What `interfere` returns to lose the request, the whole answer, or half of it.
+DROP, LOSE_ANSWER, CUT_SHORT = object(), object(), object()
 
 
 def status(code, headers=None, **more):
@@ -63,18 +65,32 @@ class Proxy:
             answer = await asyncio.to_thread(self.interfere, call)
         if isinstance(answer, web.Response):
             return answer
-        headers = {
-            key: request.headers[key] for key in ("Accept", "Authorization", "Content-Type") if key in request.headers
-        }
-        with contextlib.suppress(aiohttp.ClientError):
-            url = self.server.address + request.raw_path
-            async with self._session.request(request.method, url, data=body, headers=headers, ssl=self._tls) as reply:
-                content = await reply.read()
+        headers = {key: request.headers[key] for key in _FORWARDED if key in request.headers}
+        with contextlib.suppress(aiohttp.ClientError, ConnectionError):
+            url, options = self.server.address + request.raw_path, {"ssl": self._tls, "timeout": _NO_TIMEOUT}
+            if answer is DROP:
+                raise ConnectionError
+            async with self._session.request(request.method, url, data=body, headers=headers, **options) as reply:
+                kept = {key: reply.headers[key] for key in ("Content-Type", "Retry-After") if key in reply.headers}
+                if "watch" in call.query and answer is None:
+                    return await _stream(request, reply, kept)
+                content = await reply.content.readany() if "watch" in call.query else await reply.read()
                 if self.afterwards:
                     await asyncio.to_thread(self.afterwards, call)
-                if answer is not LOSE_ANSWER:
-                    kept = {key: reply.headers[key] for key in ("Content-Type", "Retry-After") if key in reply.headers}
+                if answer is None:
                     return web.Response(status=reply.status, body=content, headers=kept)
+                if answer is CUT_SHORT:
+                    half = web.StreamResponse(status=reply.status, headers=kept | {"Content-Length": str(len(content))})
+                    await half.prepare(request)
+                    await half.write(content[: len(content) // 2])
         if request.transport:
             request.transport.abort()
         return web.Response(status=502)
+
+
+async def _stream(request, reply, headers):
+    response = web.StreamResponse(status=reply.status, headers=headers)
+    await response.prepare(request)
+    async for chunk in reply.content.iter_any():
+        await response.write(chunk)
+    return response

@@ -100,10 +100,14 @@ def _refresh_package_lists():
     _apt("update")
 
 
-def _unpack_debian(folder):
+def unpacked(package):
+    return built_once(f"debian-{package}", lambda folder: _unpack_debian(folder, [package]))
+
+
+def _unpack_debian(folder, packages=_UNPACKED):
     with cache_lock("apt"):
         _refresh_package_lists()
-        _apt("download", *_UNPACKED, cwd=folder)
+        _apt("download", *packages, cwd=folder)
     for package in list(folder.glob("*.deb")):
         succeed("dpkg-deb", "--extract", package, folder)
         package.unlink()

@@ -30,6 +30,8 @@ def nodes():
 @pytest.fixture(scope="module")
 def installed(nodes, tmp_path_factory):
     world = World(nodes[0], GROUP, tmp_path_factory.mktemp("nodes"))
+    # The chart makes ClusterRoles, which only an administrator may.
+    world.has_roles = False
     configs = [json.loads(node.kubeconfig.read_text()) for node in nodes]
     both = configs[0] | {key: configs[0][key] + configs[1][key] for key in ("contexts", "clusters", "users")}
     world.kubeconfig = write(world.folder / "kubeconfig", both)

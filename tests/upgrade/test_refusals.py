@@ -101,6 +101,7 @@ def test_what_has_changed_since_the_plan_is_judged_again(world):
 
 def test_another_crd_or_another_cluster_is_refused(world, cluster):
     world.install().describe().planned()
+    world.has_roles = False
     assert errors(world.run("apply", f"--kubeconfig={cluster.kubeconfig}")) == {("cluster-differs", None, None)}
     world.install(world.crd({OLD: obj(size=INTEGER, note=STRING, added=STRING)}), sizes=[])
     assert refused(world) == {"cluster-differs"}

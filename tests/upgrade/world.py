@@ -11,6 +11,7 @@ from seatrial.kube.resources import CRDS, Resource
 from tests.storage.widgets import eventually, in_process
 from tests.support.cluster import path_of
 from tests.support.crds import INTEGER, STRING, array, crd, manifest, obj, version, write
+from tests.support.roles import user_with_role
 
 OLD, NEW = "v1alpha1", "v1"
 STATUS = obj(
@@ -18,6 +19,10 @@ STATUS = obj(
 )
 SIZED, REPLICATED = obj(size=INTEGER, note=STRING), obj(replicas=INTEGER, note=STRING, mode=STRING)
 RENAME = [{"move": {"from": "spec.size", "to": "spec.replicas"}}]
+_KINDS = {"apiGroups": ["", "apps"], "resources": ["deployments", "configmaps", "secrets"]}
+_INSTALLING = [_KINDS | {"verbs": ["get", "create", "update", "patch", "delete"]}]
+# What the tests' releases ship, which no role of Seatrial's can know.
+_RELEASE = {"plan": [_KINDS | {"verbs": ["get"]}], "apply": _INSTALLING, "rollback": _INSTALLING}
 OPERATOR = Path(__file__).with_name("widget_operator.py")
 
 
@@ -46,6 +51,7 @@ class World:
         self.server, self.group, self.folder, self.name = server, group, folder, f"widgets.{group}"
         self.plan_file, self.record, self.allowed = folder / "plan.json", folder / "record", folder / "allowed_signers"
         self.kubeconfig = server.kubeconfig
+        self.has_roles = True
         self.allowed.touch()
 
     def crd(self, spec_by_version, storage=None, status=STATUS, **more):
@@ -118,6 +124,11 @@ class World:
             "apply": [self.plan_file, "--allowed-signers", self.allowed, "--record", self.record, "--settle=0s"],
             "rollback": [self.record, "--settle=0s"],
         }
+        if self.has_roles:
+            user = user_with_role(
+                self.server, command, self.name, f"widgets.next.{self.group}", rules=_RELEASE[command]
+            )
+            own[command].append(f"--as={user}")
         return [command, *map(str, own[command]), f"--kubeconfig={self.kubeconfig}", "-o", "json", *map(str, flags)]
 
     def run(self, command, *flags):

@@ -3,7 +3,6 @@
 import gc
 import importlib
 import os
-import pkgutil
 import sys
 from typing import NoReturn
 
@@ -11,9 +10,6 @@ import click
 
 from seatrial.cli import commands
 from seatrial.cli.running import unwind_on_ending_signals
-from seatrial.model.errors import SeatrialError
-from seatrial.output.escaping import terminal
-from seatrial.programs.scratch import remove_abandoned_folders
 
 COULD_NOT_RUN = 2
 
@@ -22,7 +18,12 @@ class _Commands(click.Group):
     """Imports a command's module only when it is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+        return [name for group in commands.SUMMARIES.values() for name in group]
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in commands.SUMMARIES.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(10), summary) for name, summary in group.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
@@ -31,6 +32,8 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> object:
+        from seatrial.programs.scratch import remove_abandoned_folders
+
         remove_abandoned_folders()
         try:
             return super().invoke(ctx)
@@ -53,8 +56,9 @@ def main() -> NoReturn:
     unwind_on_ending_signals()
     # Parsed documents are many small objects with no cycles, which the collector would go through again and again.
     gc.set_threshold(100_000)
+    name = "kubectl seatrial" if sys.argv[0].endswith("kubectl-seatrial") else "seatrial"
     try:
-        sys.exit(seatrial.main(prog_name="seatrial", standalone_mode=False) or 0)
+        sys.exit(seatrial.main(prog_name=name, standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
     except (click.Abort, KeyboardInterrupt):
@@ -65,6 +69,9 @@ def main() -> NoReturn:
 
 
 def _report(error: BaseException) -> None:
+    from seatrial.model.errors import SeatrialError
+    from seatrial.output.escaping import terminal
+
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, SeatrialError | OSError):

@@ -45,6 +45,17 @@ def dns_label(_context: click.Context, _option: click.Parameter, text: str | Non
     return text
 
 
+def full_resource_names(
+    _context: click.Context | None, _option: click.Parameter | None, names: tuple[str, ...]
+) -> tuple[str, ...]:
+    """For a role, which is made without a cluster to look a short name up in."""
+    core = ("secrets", "configmaps", "serviceaccounts", "services", "persistentvolumes", "persistentvolumeclaims")
+    for name in names:
+        if name not in core and not re.fullmatch(r"(\*|[a-z0-9-]+)\.(\*|[a-z0-9][a-z0-9.-]*)", name):
+            raise click.BadParameter(f"write {name!r} in full, as widgets.example.com, deployments.apps or secrets")
+    return names
+
+
 cluster_options = bundle(
     "cluster",
     ClusterOptions,

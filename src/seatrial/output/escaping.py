@@ -6,7 +6,7 @@ import re
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _MARKDOWN_ACTIVE = re.compile(r"[\\`*_\[\]<>&|~$#!]")
 # GitHub turns these into mentions, links and emoji even after a backslash; a zero-width space stops that.
-_MARKDOWN_AUTOMATIC = re.compile(r"@(?=\w)|:(?=//|\w+:)|(?<=www)\.")
+_MARKDOWN_AUTOMATIC = re.compile(r"@(?=\w)|:(?=//|(?!\d\d:)\w+:)|(?<=www)\.")
 _RUNNER_COMMAND = re.compile(r"^[^\S\n]*::|##(?:vso)?\[", re.MULTILINE)
 
 

@@ -41,7 +41,8 @@ def _section(entries: list[Entry], view: View) -> list[str]:
 
 def _entry(entry: Entry, view: View) -> Iterator[str]:
     location = entry.places[0].location if len(entry.places) == 1 else None
-    yield _paint(terminal("  ".join(filter(None, [str(location or ""), entry.headline]))), _BOLD, view)
+    if heading := "  ".join(filter(None, [str(location or ""), entry.headline])):
+        yield _paint(terminal(heading), _BOLD, view)
     for effect in entry.effects:
         label = f"{effect.severity} {effect.rule}"
         for line in _wrap(f"{label}: {effect.message}", view, rest="    "):

@@ -45,8 +45,22 @@ async def find_binaries(minor: int | None = None, progress: Progress | None = No
     except conda.DownloadError as error:
         raise SeatrialError(
             f"{error}\nThe sandbox needs kube-apiserver and etcd. "
-            "Without a network, set SEATRIAL_BIN_DIR to a folder that holds both."
+            "Without a network, set SEATRIAL_BIN_DIR to a folder that holds both, or copy the cache that "
+            "`seatrial doctor --fill-cache` fills."
         ) from None
+
+
+def is_at_hand() -> bool:
+    """Whether a sandbox can start with nothing downloaded."""
+    is_cached = conda.cached_versions(_ETCD) and any(
+        name.startswith(f"1.{DEFAULT_MINOR}.") for name in conda.cached_versions(_SERVER)
+    )
+    return bool(is_cached) or any(map(os.environ.get, _FOLDER_VARIABLES))
+
+
+async def require_published() -> None:
+    for package in (_SERVER, _ETCD):
+        await conda.published_versions(package)
 
 
 def nearest(versions: Iterable[str], minor: int) -> str | None:

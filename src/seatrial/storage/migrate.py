@@ -12,13 +12,16 @@ from seatrial.storage.definitions import crd_names, read_crd
 from seatrial.storage.migration import Migration, Options
 from seatrial.storage.migration_report import report
 from seatrial.storage.settling import pause, request_timeout
-from seatrial.storage.targets import Target, resolve
+from seatrial.storage.targets import Target, is_missing, resolve
 
 # Our own write must not go through an API server that has yet to hear of the new storage version.
 _HEAD_START = 0.1
 
 
-async def find_targets(client: Client, words: Sequence[str], every_crd: bool) -> list[Target]:
+async def find_targets(
+    client: Client, words: Sequence[str], every_crd: bool, ignores_missing: bool = False
+) -> list[Target]:
+    words = [word for word in words if not (ignores_missing and await is_missing(client, word))]
     targets = {target.resource.name: target for target in await resolve(client, words)}
     for name in await crd_names(client) if every_crd else []:
         if name not in targets and (crd := await read_crd(client, name)) and _is_in_use(crd):

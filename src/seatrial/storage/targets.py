@@ -49,6 +49,11 @@ async def resolve(client: Client, words: Sequence[str]) -> list[Target]:
     return list(targets.values())
 
 
+async def is_missing(client: Client, word: str) -> bool:
+    """Only of a CRD's full name, so that a misspelt short one is still an error."""
+    return _could_be_crd(word) and not await read_crd(client, word) and not (await discover(client)).matching(word)
+
+
 async def resolve_crds(client: Client, words: Sequence[str]) -> list[Crd]:
     targets = await resolve(client, words)
     if built_in := [target.resource.name for target in targets if not target.crd]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import orjson
 
 from seatrial.conversion.shapes import outline
+from seatrial.kube import pod_security
 from seatrial.model.crd import API_VERSION, KIND, Crd
 from seatrial.model.document import Json
 from seatrial.model.errors import InputError, SeatrialError
@@ -116,11 +117,7 @@ def _pod(where: Installation, image: str, max_body_mib: int) -> Json:
         "livenessProbe": _probe("/healthz"),
         "readinessProbe": _probe("/readyz"),
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
+        "securityContext": pod_security.OF_CONTAINER,
         "volumeMounts": [
             {"name": name, "mountPath": f"/etc/seatrial/{name}", "readOnly": True} for name in ("rules", "tls")
         ],
@@ -129,7 +126,7 @@ def _pod(where: Installation, image: str, max_body_mib: int) -> Json:
     return {
         "automountServiceAccountToken": False,
         "terminationGracePeriodSeconds": 40,
-        "securityContext": {"runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": pod_security.OF_POD,
         "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": where.labels}}],
         "containers": [container],
         "volumes": [

@@ -1,1 +1,31 @@
-"""One module for each command, found by its name. Each imports its work only when it runs."""
+"""One module for each command, named after it. `seatrial --help` prints this table, and so imports none of them."""
+
+SUMMARIES = {
+    "Check an upgrade": {
+        "check": "Say what an upgrade does to your objects.",
+        "diff": "Say what changed in the CRDs, and what that could break.",
+        "explain": "Say what a rule means and how to fix it.",
+    },
+    "Convert and migrate": {
+        "convert": "Move manifests to a new schema.",
+        "webhook": "Serve the same rules as a conversion webhook.",
+        "storage": "Show what is stored at which version, and who uses an old one.",
+        "migrate": "Rewrite stored objects at the storage version, without loss.",
+        "retire": "Stop serving an old version of a CRD, then remove it.",
+    },
+    "Run a change": {
+        "plan": "Rehearse an upgrade, and write down an order that works.",
+        "approve": "Sign a plan.",
+        "apply": "Carry out a signed plan, and roll back if it fails.",
+        "rollback": "Restore the operator, the CRDs and the objects.",
+        "report": "Write the evidence, for people and auditors.",
+    },
+    "Run authorization services": {
+        "authz": "Compare their decisions, and promote a held change.",
+        "operator": "Roll them out from declared state.",
+    },
+    "Set up": {
+        "doctor": "Say what is missing here, and how to get it.",
+        "completion": "Print a shell's completion script.",
+    },
+}

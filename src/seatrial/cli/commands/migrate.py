@@ -1,9 +1,8 @@
-import gc
 from pathlib import Path
 
 import click
 
-from seatrial.cli.options import cluster_options
+from seatrial.cli.options import cluster_options, dns_label, full_resource_names
 from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.cli.storage_options import confirm, default_save_file, duration, yes_option
 from seatrial.model.cluster_options import ClusterOptions
@@ -27,6 +26,18 @@ from seatrial.model.cluster_options import ClusterOptions
     "--concurrency", type=click.IntRange(1, 100), metavar="N", default=32, help="At most N at once. [default: 32]"
 )
 @click.option("--even-if-trimmed", is_flag=True, help="Rewrite a CRD's objects whatever its storedVersions say.")
+@click.option(
+    "--ignore-missing", is_flag=True, help="Pass over a CRD that is not installed, as before a first install."
+)
+@click.option(
+    "--print", "printed", type=click.Choice(["job"]), help="Do not run. Print this command as a Job, with its role."
+)
+@click.option("--image", metavar="IMAGE", help="For --print: an image with seatrial on its PATH.")
+@click.option("--hook", type=click.Choice(["helm", "argocd"]), help="For --print: make it run before each upgrade.")
+@click.option("--name", default="seatrial-migrate", callback=dns_label, help="For --print: the Job's name.")
+@click.option(
+    "--job-namespace", metavar="NAME", callback=dns_label, help="For --print. [default: the Helm release's, or default]"
+)
 @yes_option
 @cluster_options
 @reporting_options
@@ -40,6 +51,12 @@ def migrate(
     max_rate: float | None,
     concurrency: int,
     even_if_trimmed: bool,
+    ignore_missing: bool,
+    printed: str | None,
+    image: str | None,
+    hook: str | None,
+    name: str,
+    job_namespace: str | None,
     yes: bool,
     cluster: ClusterOptions,
     reporting: Reporting,
@@ -63,12 +80,40 @@ def migrate(
 
     if not (resources or every_crd):
         raise click.UsageError("name the resources to migrate, or pass --all; `seatrial storage` shows which need it")
+    if bool(printed) != bool(image) or (not printed and (hook or job_namespace)):
+        raise click.UsageError("--print job needs --image, and --image, --hook and --job-namespace are only for it")
+    if image:
+        from seatrial.cli.manifests import print_manifests
+        from seatrial.storage.job import JobOptions, job_manifests
+
+        if allow_loss or save_to:
+            raise click.UsageError(
+                "a Job's files go with its pod, so it cannot save objects: --allow-loss is not for it"
+            )
+        switches = {
+            "all": every_crd,
+            "dry-run": dry_run,
+            "even-if-trimmed": even_if_trimmed,
+            "ignore-missing": ignore_missing or hook,
+        }
+        values = {
+            "settle": None if settle is None else f"{settle:.3f}s",
+            "max-rate": max_rate,
+            "concurrency": concurrency,
+            "namespace": cluster.namespace,
+        }
+        arguments = [*resources, *(f"--{flag}" for flag, is_on in switches.items() if is_on)]
+        arguments += [f"--{flag}={value}" for flag, value in values.items() if value is not None]
+        namespace = job_namespace or ("{{ .Release.Namespace }}" if hook == "helm" else "default")
+        covered = ("*.*",) if every_crd else full_resource_names(None, None, resources)
+        print_manifests(job_manifests(covered, arguments, JobOptions(image, name, namespace, hook)), reporting.output)
+        return 0
     permissions = Permissions(SavedObjects(save_to or default_save_file()), dry_run, allow_loss)
     options = Options(permissions, Limits(concurrency, max_rate), settle, cluster.namespace, even_if_trimmed)
 
     async def work() -> Report:
         async with Client(connect(cluster)) as client:
-            targets = await migrating.find_targets(client, resources, every_crd)
+            targets = await migrating.find_targets(client, resources, every_crd, ignore_missing)
             names = listing(target.resource.name for target in targets)
             confirm(
                 f"Rewrite the objects of {names} in cluster {client.connection.name}?", yes or dry_run or not targets
@@ -78,8 +123,6 @@ def migrate(
             with drawn_progress() as progress:
                 return await migrating.migrate(client, targets, options, progress)
 
-    # Pages of objects hold no cycles, and the collector would walk each of them again and again.
-    gc.set_threshold(100_000)
     report = run_async(work())
     # No severity or exception makes a partial migration whole.
     return reporting.finish(report) or int(not report.extra["complete"])

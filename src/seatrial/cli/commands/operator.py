@@ -33,15 +33,13 @@ def operator() -> None:
 @click.option("--output", "-o", type=click.Choice(["yaml", "json"]), default="yaml", help="[default: yaml]")
 def manifests(image: str | None, namespace: str | None, all_namespaces: bool, port_forward: bool, output: str) -> None:
     """Print the CRD and the operator's permissions, for kubectl apply."""
-    from seatrial.conversion import yaml_text
+    from seatrial.cli.manifests import print_manifests
     from seatrial.operator import manifests as installing
-    from seatrial.output.json import dump
 
     if image is not None and not image.strip():
         raise click.UsageError("--image is empty; is a variable in the command not set?")
     objects = installing.manifests(installing.Scope.of(namespace, all_namespaces), image, port_forward)
-    as_list = {"apiVersion": "v1", "kind": "List", "items": objects}
-    click.echo(dump(as_list) if output == "json" else "---\n".join(map(yaml_text.document, objects)), nl=False)
+    print_manifests(objects, output)
 
 
 @operator.command(epilog=_SCOPE_HELP)

@@ -1,0 +1,120 @@
+"""The least that each command must be allowed in a cluster."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from seatrial.kube.resources import CRDS
+from seatrial.model.document import Json
+
+RBAC = "rbac.authorization.k8s.io"
+# In place of a group and its resources: those that the command is run on.
+YOURS = "(yours)"
+# In place of a group: the resources are paths of the server.
+PATHS = "(paths)"
+
+
+@dataclass(frozen=True)
+class Grant:
+    group: str
+    resources: tuple[str, ...]
+    verbs: tuple[str, ...]
+    # What happens without it, if the command can do without.
+    otherwise: str = ""
+    namespace: str | None = None
+    names: tuple[str, ...] = ()
+
+    def as_rule(self) -> Json:
+        if self.group == PATHS:
+            return {"nonResourceURLs": list(self.resources), "verbs": list(self.verbs)}
+        rule = {"apiGroups": [self.group], "resources": list(self.resources), "verbs": list(self.verbs)}
+        return rule | ({"resourceNames": list(self.names)} if self.names else {})
+
+
+_ADMISSION = "admissionregistration.k8s.io"
+_WEBHOOKS = ("mutatingwebhookconfigurations", "validatingwebhookconfigurations")
+_POLICIES = tuple(
+    f"{kind}admission{what}" for kind in ("mutating", "validating") for what in ("policies", "policybindings")
+)
+_WORKLOADS = ("deployments", "statefulsets", "daemonsets")
+_UNVERIFIED = "dependants are unverified"
+_SERVICES = ("seatrial.dev", ("authorizationservices",))
+
+_READING = (Grant(CRDS.group, (CRDS.plural,), ("get", "list")), Grant(YOURS, ("",), ("get", "list")))
+_DEPENDANTS = (
+    Grant("*", ("*",), ("list",), _UNVERIFIED),
+    Grant("", ("secrets", "configmaps"), ("get",), "Helm releases are unverified"),
+    Grant(PATHS, ("/metrics",), ("get",), "requests at old versions are unverified"),
+)
+_EDITING_CRDS = Grant(CRDS.group, (CRDS.plural, f"{CRDS.plural}/status"), ("patch",), names=(YOURS,))
+_REWRITING = (
+    _EDITING_CRDS,
+    Grant(YOURS, ("", "/status"), ("patch",)),
+    Grant(_ADMISSION, _WEBHOOKS + _POLICIES, ("list",), "every object costs a dry run"),
+    Grant(PATHS, ("/flagz",), ("get",), "--settle is 60s"),
+    Grant("", ("pods",), ("list",), "--settle is 60s", "kube-system"),
+)
+_PLANNING = (
+    *_READING,
+    Grant("", ("namespaces",), ("get",), names=("kube-system",)),
+    Grant("kustomize.toolkit.fluxcd.io", ("kustomizations",), ("list",), "Flux must be vouched for"),
+    Grant("helm.toolkit.fluxcd.io", ("helmreleases",), ("list",), "Flux must be vouched for"),
+    Grant("argoproj.io", ("applications",), ("list",), "Argo CD is found only by its marks"),
+)
+_NO_OPERATOR = "only releases of CRDs alone"
+_UPGRADING = (
+    *_PLANNING,
+    *_REWRITING,
+    Grant(CRDS.group, (CRDS.plural,), ("create", "update", "delete"), names=(YOURS,)),
+    Grant(YOURS, ("",), ("create", "delete")),
+    Grant("coordination.k8s.io", ("leases",), ("create",), namespace="kube-system"),
+    Grant("coordination.k8s.io", ("leases",), ("get", "update"), namespace="kube-system", names=("seatrial-upgrade",)),
+    Grant("apps", _WORKLOADS, ("get", "patch"), _NO_OPERATOR),
+    Grant(_ADMISSION, _WEBHOOKS, ("get", "patch"), _NO_OPERATOR),
+    Grant("", ("pods", "nodes"), ("list",), _NO_OPERATOR),
+    Grant("", ("services",), ("get",), _NO_OPERATOR),
+)
+ROLES: dict[str, tuple[Grant, ...]] = {
+    "diff": _READING[:1],
+    "check": _READING,
+    "storage": (*_READING, *_DEPENDANTS),
+    "migrate": (*_READING, *_REWRITING),
+    "retire": (*_READING, *_DEPENDANTS, _EDITING_CRDS),
+    "plan": _PLANNING,
+    "apply": _UPGRADING,
+    "rollback": _UPGRADING,
+    "authz-fleet": (Grant(*_SERVICES, ("list",)),),
+    "authz-promote": (Grant(*_SERVICES, ("get", "patch")),),
+}
+
+
+def grants_for(command: str, resources: Sequence[str]) -> Iterator[Grant]:
+    """`resources` are such as `widgets.example.com`, `*.example.com`, `secrets` or `*.*`."""
+    parts = [name.partition(".")[::2] for name in resources]
+    for grant in ROLES[command]:
+        if grant.group == YOURS:
+            yield from (
+                replace(grant, group=group, resources=tuple(plural + one for one in grant.resources))
+                for plural, group in parts
+            )
+        elif grant.names == (YOURS,):
+            # RBAC has no wildcard in a name.
+            yield replace(grant, names=() if any("*" in name for name in resources) else tuple(resources))
+        else:
+            yield grant
+
+
+def role_manifests(command: str, resources: Sequence[str], name: str, subject: Json | None = None) -> list[Json]:
+    """A ClusterRole, and a Role for what is needed in kube-system alone. With a `subject`, their bindings too."""
+    grants, manifests = list(grants_for(command, resources)), []
+    for namespace in dict.fromkeys(grant.namespace for grant in grants):
+        kind = "Role" if namespace else "ClusterRole"
+        head: Json = {
+            "apiVersion": f"{RBAC}/v1",
+            "kind": kind,
+            "metadata": {"name": name} | ({"namespace": namespace} if namespace else {}),
+        }
+        manifests.append(head | {"rules": [grant.as_rule() for grant in grants if grant.namespace == namespace]})
+        if subject:
+            binding = {"roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": [subject]}
+            manifests.append(head | {"kind": f"{kind}Binding"} | binding)
+    return manifests

@@ -1,0 +1,76 @@
+"""`migrate` as a Job with its own role, so that each cluster of a fleet migrates itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seatrial.kube import pod_security
+from seatrial.kube.roles import role_manifests
+from seatrial.model.document import Json
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    image: str
+    name: str
+    namespace: str
+    # "helm" or "argocd".
+    hook: str | None
+
+
+def job_manifests(resources: Sequence[str], arguments: Sequence[str], options: JobOptions) -> list[Json]:
+    """`resources` are those that its role covers, and `arguments` follow `seatrial migrate`."""
+    name, namespace = options.name, options.namespace
+    metadata = {"name": name, "namespace": namespace}
+    container = {
+        "name": "migrate",
+        "image": options.image,
+        "command": ["seatrial", "migrate"],
+        "args": list(arguments),
+        "workingDir": "/scratch",
+        "env": [{"name": "TMPDIR", "value": "/scratch"}],
+        "resources": {"requests": {"cpu": "200m", "memory": "256Mi"}},
+        "securityContext": pod_security.OF_CONTAINER,
+        "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
+    }
+    pod = {
+        "serviceAccountName": name,
+        "restartPolicy": "Never",
+        "securityContext": pod_security.OF_POD,
+        "containers": [container],
+        "volumes": [{"name": "scratch", "emptyDir": {}}],
+    }
+    # Exit 1 names objects that a person must look at, and another attempt would name them again.
+    policy = {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}]}
+    template = {"metadata": {"labels": {"app.kubernetes.io/name": "seatrial-migrate"}}, "spec": pod}
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": metadata,
+        "spec": {"backoffLimit": 6, "podFailurePolicy": policy, "template": template},
+    }
+    # A ClusterRole's name must not collide with that of the same Job in another namespace.
+    roles = role_manifests("migrate", resources, f"{name}-{namespace}", {"kind": "ServiceAccount"} | metadata)
+    manifests = [{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}, *roles, job]
+    return [_as_hook(data, options.hook) for data in manifests] if options.hook else manifests
+
+
+def _as_hook(data: Json, tool: str) -> Json:
+    """The permissions come first, and go again once the Job has succeeded. The Job stays, for its log."""
+    is_job = data["kind"] == "Job"
+    order = "0" if is_job else "-1"
+    if tool == "helm":
+        deletion = "before-hook-creation" + ",hook-succeeded" * (not is_job)
+        annotations = {
+            "helm.sh/hook": "pre-upgrade",
+            "helm.sh/hook-weight": order,
+            "helm.sh/hook-delete-policy": deletion,
+        }
+    else:
+        deletion = "BeforeHookCreation" + ",HookSucceeded" * (not is_job)
+        prefix = "argocd.argoproj.io"
+        annotations = {
+            f"{prefix}/hook": "PreSync",
+            f"{prefix}/sync-wave": order,
+            f"{prefix}/hook-delete-policy": deletion,
+        }
+    return data | {"metadata": data["metadata"] | {"annotations": annotations}}
