@@ -1,13 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OF_THE_SERVER := tests/check/test_changes.py tests/check/test_operations.py tests/storage tests/upgrade/test_round_trips.py
 
-.PHONY: example test lint bench
+.PHONY: example test test-oldest soak try-install lint generate bench
 
 example: .venv/.installed
 	cd examples/widgets && { ../../$(BIN)/seatrial check old new --resources apps; test $$? -eq 1; }
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 3 --dist loadfile
+
+test-oldest: .venv/.installed-dev
+	$(BIN)/pytest -q -n 3 --dist loadfile --seatrial-kube-version 1.25 $(OF_THE_SERVER)
+
+# `make soak FAULTS=200 SEED=7` runs fewer, from another seed.
+soak: .venv/.installed-dev
+	$(BIN)/python -m tests.faults.soak
+
+try-install:
+	PYTHON=$(PYTHON) tools/try-install
+
+generate: .venv/.installed-dev
+	$(BIN)/python tools/generate.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

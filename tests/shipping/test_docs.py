@@ -1,0 +1,71 @@
+"""The docs' commands are run, or at least parsed, and what is generated is current."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+from seatrial.cli.main import seatrial
+from tests.shipping.wheel import ROOT
+from tests.support.cluster import running_cluster
+from tests.support.tools import tool
+from tools.generate import generated
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```sh(?: try=(\S+))?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text())
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(folder for folder, _ in blocks(page))], ids=lambda page: page.name
+)
+def test_the_commands_of_a_guide_work_in_order(page, tmp_path):
+    """A line that ends in `# exits 1` must, and any other must succeed."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    script = "".join(f"cd {tmp_path / folder}\n{text}" for folder, text in blocks(page) if folder)
+    script = re.sub(r"^(.*?) +# exits 1$", r"{ \1; } && exit 9 || [ $? = 1 ]", script, flags=re.MULTILINE)
+    path = os.pathsep.join(map(str, [Path(sys.executable).parent, tool("kubectl").parent, os.environ["PATH"]]))
+    with running_cluster() if "kubectl" in script else contextlib.nullcontext() as cluster:
+        environment = (
+            os.environ
+            | {"PATH": path, "KUBECACHEDIR": str(tmp_path)}
+            | ({"KUBECONFIG": str(cluster.kubeconfig)} if cluster else {})
+        )
+        command = ["bash", "-euxo", "pipefail", "-c", f"trap 'kill $(jobs -p) 2>/dev/null || :' EXIT\n{script}"]
+        result = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
+        )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_other_command_has_flags_that_exist_and_every_link_leads_somewhere(page):
+    lines = (line for _, text in blocks(page) for line in text.replace("\\\n", " ").splitlines())
+    for line in (line for line in lines if line.startswith("seatrial ")):
+        _, *words = shlex.split(re.split(r" [|>&]", line)[0], comments=True)
+        command = seatrial
+        while isinstance(command, click.Group) and not words[0].startswith("-"):
+            command = command.get_command(None, words.pop(0))
+        known = {flag for option in command.params for flag in option.opts} | {"--help"}
+        assert {word.partition("=")[0] for word in words if re.match(r"--?\w", word)} <= known, line
+    for target, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
+            anchor
+        )
+
+
+def test_what_is_generated_is_current():
+    assert [path for path, text in generated().items() if (ROOT / path).read_text() != text] == [], "run make generate"
