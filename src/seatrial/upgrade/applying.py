@@ -1,6 +1,7 @@
 """`apply` and `rollback`: the refusals, the Lease, the record, and then the steps."""
 
 import contextlib
+import errno
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from seatrial.kube.client import PATIENT, Client
 from seatrial.kube.lease import Lease, LeaseHeldError
 from seatrial.model.cluster_options import ClusterOptions
-from seatrial.model.errors import InputError
+from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.progress import Progress
 from seatrial.model.rules.upgrade import IN_PROGRESS, ROLLED_BACK
@@ -83,7 +84,7 @@ class Execution:
                 except HaltError as error:
                     self._note(run, error)
                     self.progress.note(f"{error} Rolling back.")
-                    await go_back(run, f"automatic: {error}")
+                    await go_back(run, "automatic")
                     self.findings.append(ROLLED_BACK.finding("The upgrade failed, and was rolled back."))
 
     async def roll_back(self) -> None:
@@ -183,6 +184,11 @@ class Execution:
             self.findings += error.findings
         except LeaseHeldError as error:
             self.findings += _in_progress(error.holder).findings
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            cause = f"the disk of {self.folder} is full. Nothing was changed that the record lacks"
+            raise SeatrialError(f"{cause}: make room, and run the same command again") from None
 
 
 def _in_progress(holder: str) -> HaltError:

@@ -1,0 +1,3 @@
+from tests.upgrade.conftest import target, world
+
+__all__ = ["target", "world"]
