@@ -60,6 +60,23 @@ def test_a_writer_of_the_old_shape_during_the_run_loses_nothing(world):
     assert (world.specs()["w0"], world.specs()["w1"]) == ((OLD, {"size": 7}), (OLD, {"size": 11, "note": "late"}))
 
 
+def test_a_write_at_a_version_that_is_about_to_go_costs_no_value_and_no_ownership(world):
+    world.install(sizes=[1]).describe().planned()
+    late = [(OLD, {"size": 5}), (NEW, {"note": "late"})]
+
+    def write_after_the_trim(call):
+        if call.is_write and call.path.endswith(f"{world.name}/status"):
+            at, spec = late.pop(0)
+            world.patch("w1", {"spec": spec}, at, manager="late")
+
+    world.kubeconfig = Proxy(world.server, write_after_the_trim).kubeconfig
+    for command, at, field, note in (("apply", NEW, "replicas", "note 1"), ("rollback", OLD, "size", "late")):
+        succeeded(world.run(command))
+        written = world.patch("w1", {"metadata": {"labels": {command: "done"}}}, at)
+        assert written["spec"] == {field: 5, "note": note}
+        assert {"gitops", "late"} <= {entry["manager"] for entry in written["metadata"]["managedFields"]}
+
+
 def test_a_value_that_admission_erases_is_noticed_and_restored(world):
     def erase(request):
         return [{"op": "remove", "path": "/spec/replicas"}] if request["object"]["spec"].get("replicas") == 2 else None

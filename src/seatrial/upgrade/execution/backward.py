@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from seatrial.model.crd import API_VERSION, KIND, Crd
 from seatrial.model.findings import Severity
@@ -16,7 +17,7 @@ from seatrial.upgrade.execution.edits import refused_by_old, survey
 from seatrial.upgrade.execution.judging import unreconciled
 from seatrial.upgrade.execution.run import APPLY, ROLLBACK, Run, patiently
 from seatrial.upgrade.execution.saving import Start, objects_of
-from seatrial.upgrade.execution.sweeping import relabel, rewrite_all, seal_off
+from seatrial.upgrade.execution.sweeping import relabel, rewrite_all, seal_off, vacate
 from seatrial.upgrade.execution.uncopying import uncopy
 from seatrial.upgrade.execution.unhooking import carry_back, storing_at, webhook_answers
 from seatrial.upgrade.formats.plan import Action, Ref, Route
@@ -24,6 +25,7 @@ from seatrial.upgrade.formats.record import Standing
 from seatrial.upgrade.halting import HaltError, halt_on
 from seatrial.upgrade.objects import bridge
 from seatrial.upgrade.objects.history import History
+from seatrial.upgrade.objects.moving import Mover
 from seatrial.upgrade.objects.passes import Passes, collection_of
 from seatrial.upgrade.objects.restoring import Restorer, WayBack
 from seatrial.upgrade.objects.storing import Storer
@@ -212,6 +214,13 @@ class _Retreat:
     async def _restore_crds(self) -> None:
         run = self._run
         for route in self._routes:
+            if not await run.definitions.has(route.crd, self._key(route, "restored")):
+                # Behind a webhook, the objects have the old shape already.
+                way, has_webhook = self._ways[route.crd], (await run.definitions.live(route.crd)).has_webhook
+                transform = partial(Mover, history=self._history) if has_webhook else partial(Restorer, way=way)
+                await vacate(
+                    run, self._key(route, "vacating-back"), self._start.crds[route.crd], self._start.crds, transform
+                )
             await run.definitions.put(self._key(route, "restored"), self._start.crds[route.crd], self._start.crds, True)
         for route in self._added:
             if (crd := await read_crd(run.client, route.crd)) is None:

@@ -13,7 +13,7 @@ from seatrial.storage.versions import old_versions
 from seatrial.upgrade.execution.judging import unreconciled
 from seatrial.upgrade.execution.run import APPLY, Run, patiently
 from seatrial.upgrade.execution.saving import Start, objects_of, save_start, take_snapshot
-from seatrial.upgrade.execution.sweeping import relabel, rewrite_all, seal_off
+from seatrial.upgrade.execution.sweeping import relabel, rewrite_all, seal_off, vacate
 from seatrial.upgrade.execution.waves import divide, rank
 from seatrial.upgrade.formats.plan import Action, Holder, Order, Route
 from seatrial.upgrade.halting import about, halt_on
@@ -104,12 +104,19 @@ class _Advance:
 
     async def _finish(self) -> None:
         run = self._run
+        if any(run.journal.find("crd", key=f"{route.crd}@vacating-{self._index + 1}") for route in self._moving):
+            # An earlier attempt has changed the CRDs that these passes were made for.
+            self._work.clear()
         held = [route for route in self._changing if route.holder is not Holder.NEW]
         done = [route for route in held if await run.definitions.has(route.crd, route.new)]
         await seal_off(run, [await self._passes(one) for one in self._moving if one not in done], self._installed_at)
         goals = [await run.definitions.live(route.copies_to) for route in self._moving if route.copies_to]
         await relink_copies(run.client, goals)
         for route in held:
+            if route not in done:
+                mover = partial(Mover, history=self._history, converter=run.course.converter(self._hop, route))
+                key = f"{route.crd}@vacating-{self._index + 1}"
+                await vacate(run, key, run.plan.crds[str(route.new)], self._start.crds, mover)
             await self._put(route.new, route)
 
     async def _store(self) -> None:

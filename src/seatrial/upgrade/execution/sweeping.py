@@ -1,12 +1,14 @@
 """Rewrites the objects of several CRDs until none can be left at an old version."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from seatrial.model.document import Json
 from seatrial.storage.listing import estimate_count
+from seatrial.upgrade.execution.digests import portable
 from seatrial.upgrade.execution.run import Run
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.moving import Mover
-from seatrial.upgrade.objects.passes import Passes
+from seatrial.upgrade.objects.passes import Passes, Transform
 from seatrial.upgrade.objects.storing import Storer
 
 
@@ -27,6 +29,23 @@ async def seal_off(run: Run, work: Sequence[tuple[Passes, Storer | None]], since
         await passes.run(are_few=passes.has_visited, is_last=True)
         if storer:
             await run.definitions.trim(storer.live.crd)
+
+
+async def vacate(
+    run: Run, key: str, wanted: Json, saved: Mapping[str, Json], transform: Callable[[Storer], Transform]
+) -> None:
+    """Stops serving the versions that `wanted` lacks, and then rewrites whatever was last written at one of them.
+
+    Were they simply removed, the next write to such an object would wipe its managedFields.
+    """
+    live = await run.definitions.live(wanted["metadata"]["name"])
+    leaving = live.versions.keys() - {one["name"] for one in wanted["spec"]["versions"]} - {live.storage_version}
+    if not leaving:
+        return
+    versions = [one | {"served": False} if one["name"] in leaving else one for one in live.spec["versions"]]
+    await run.definitions.put(key, portable(live) | {"spec": live.spec | {"versions": versions}}, saved)
+    storer = await run.storer(await run.definitions.live(live.name), leaving)
+    await run.passes(transform(storer)).run(storer.has_stale_entries, are_few=True, is_last=True)
 
 
 async def relabel(run: Run, hop: int, names: Iterable[str]) -> None:
