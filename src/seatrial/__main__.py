@@ -1,3 +1,3 @@
-from seatrial.cli.main import main
+from seatrial.cli.main import run
 
-main()
+run()

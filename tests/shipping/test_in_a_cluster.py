@@ -77,7 +77,10 @@ def test_the_charts_operator_and_webhook_do_their_jobs(node, tmp_path):
     )
     files = f"--set-file=webhook.rules={tmp_path}/rules.yaml,webhook.crds={tmp_path}/new/all.yaml"
 
-    helm(node, "seatrial", "install", "st", CHART, f"--set=image={IMAGE},webhook.tlsSecret=own", files, "--wait")
+    helm(node, "seatrial", "install", "st", CHART, f"--set=image={IMAGE},webhook.tlsSecret=own", files)
+    node.kubectl(
+        "-n", "seatrial", "wait", "deployments", "--all", "--for=jsonpath={.status.readyReplicas}=2", "--timeout=240s"
+    )
 
     assert len(pods(node, "seatrial")) == 4
     assert node.kubectl("-n", "seatrial", "get", "pdb,networkpolicy", "-o", "name").count("\n") == 4

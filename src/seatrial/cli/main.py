@@ -68,6 +68,19 @@ def main() -> NoReturn:
     sys.exit(COULD_NOT_RUN)
 
 
+def run() -> NoReturn:
+    """`main`, as a process of its own."""
+    try:
+        main()
+    except SystemExit as ending:
+        # The downloader's threads can crash an interpreter that is shutting down, which would change the exit status.
+        if "rattler" in sys.modules and isinstance(ending.code, int):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(ending.code)
+        raise
+
+
 def _report(error: BaseException) -> None:
     from seatrial.model.errors import SeatrialError
     from seatrial.output.escaping import terminal

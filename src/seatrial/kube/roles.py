@@ -78,7 +78,7 @@ ROLES: dict[str, tuple[Grant, ...]] = {
     "check": _READING,
     "storage": (*_READING, *_DEPENDANTS),
     "migrate": (*_READING, *_REWRITING),
-    "retire": (*_READING, *_DEPENDANTS, _EDITING_CRDS),
+    "retire": (*_READING, *_DEPENDANTS, *_REWRITING[:3]),
     "plan": _PLANNING,
     "apply": _UPGRADING,
     "rollback": _UPGRADING,

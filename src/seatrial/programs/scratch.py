@@ -27,7 +27,12 @@ def private_folder() -> Iterator[Path]:
 
 
 def remove_abandoned_folders() -> None:
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    try:
+        home = Path(tempfile.gettempdir())
+    except FileNotFoundError:
+        # A pod with a read-only root has none, and the webhook needs none.
+        return
+    for folder in home.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
