@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 OF_THE_SERVER := tests/check/test_changes.py tests/check/test_operations.py tests/storage tests/upgrade/test_round_trips.py
 
-.PHONY: example test test-oldest soak try-install lint generate bench
+.PHONY: example test test-all test-oldest soak try-install lint generate bench
 
 example: .venv/.installed
 	cd examples/widgets && { ../../$(BIN)/seatrial check old new --resources apps; test $$? -eq 1; }
 
 test: .venv/.installed-dev
+	$(BIN)/pytest -q -n 4 --dist loadfile -m "not slow"
+
+test-all: .venv/.installed-dev
 	$(BIN)/pytest -q -n 3 --dist loadfile
 
 test-oldest: .venv/.installed-dev

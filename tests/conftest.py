@@ -5,12 +5,20 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from seatrial.sandbox.binaries import DEFAULT_MINOR, find_binaries, parse_minor
+from tests.slow import is_slow
 from tests.support.cluster import running_cluster
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_slow(item.nodeid):
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,0 +1,24 @@
+"""The tests that `make test` leaves to `make test-all`, so that CI ends within 25 minutes on two cores."""
+
+# By file, parts of the names of the tests that `make test` does run.
+_QUICK_PART = {
+    "faults/test_machine.py": (),
+    "faults/test_seeds.py": ("migrate-1", "migrate-2"),
+    "operator/test_cerbos.py": (),
+    "operator/test_declared_state.py": (),
+    "operator/test_leader.py": (),
+    "operator/test_opa.py": ("an_upgrade_rolls_out",),
+    "operator/test_spicedb.py": (),
+    "shipping/test_in_a_cluster.py": ("alerts", "the_job", "a_job"),
+    "upgrade/test_gitops.py": ("flux", "marks_and_inventories"),
+    "upgrade/test_on_nodes.py": (),
+    "upgrade/test_refusals.py": ("each_owner", "signature", "no_owner", "overlap", "mistake"),
+    "upgrade/test_rehearsal.py": ("only stopped", "consent", "no_place"),
+    "upgrade/test_round_trips.py": ("a_rename", "no_plan", "changes_type", "edits_are_converted"),
+    "upgrade/test_waves.py": ("canar", "about_to_go"),
+}
+
+
+def is_slow(node_id):
+    file, _, name = node_id.removeprefix("tests/").partition("::")
+    return file in _QUICK_PART and not any(part in name for part in _QUICK_PART[file])
