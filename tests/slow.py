@@ -17,8 +17,11 @@ _QUICK_PART = {
     "upgrade/test_round_trips.py": ("a_rename", "no_plan", "changes_type", "edits_are_converted"),
     "upgrade/test_waves.py": ("canar", "about_to_go"),
 }
+_SLOW_ELSEWHERE = ("an_exhaustive_check[1]", "fleet_exits_1", "one_process_leads")
 
 
 def is_slow(node_id):
     file, _, name = node_id.removeprefix("tests/").partition("::")
+    if any(part in name for part in _SLOW_ELSEWHERE):
+        return True
     return file in _QUICK_PART and not any(part in name for part in _QUICK_PART[file])
