@@ -10,10 +10,11 @@ _QUICK_PART = {
     "operator/test_opa.py": ("an_upgrade_rolls_out",),
     "operator/test_spicedb.py": (),
     "shipping/test_in_a_cluster.py": ("alerts", "the_job", "a_job"),
-    "upgrade/test_gitops.py": ("flux", "marks_and_inventories"),
+    "upgrade/test_gitops.py": ("marks_and_inventories",),
+    "upgrade/test_kills.py": (),
     "upgrade/test_on_nodes.py": (),
     "upgrade/test_refusals.py": ("each_owner", "signature", "no_owner", "overlap", "mistake"),
-    "upgrade/test_rehearsal.py": ("only stopped", "consent", "no_place"),
+    "upgrade/test_rehearsal.py": ("consent", "no_place"),
     "upgrade/test_round_trips.py": ("a_rename", "no_plan", "changes_type", "edits_are_converted"),
     "upgrade/test_waves.py": ("canar", "about_to_go"),
 }
