@@ -25,9 +25,7 @@ def generated():
     return {
         "charts/seatrial/crds/authorizationservices.yaml": yaml_text.document(crd.definition()),
         "charts/seatrial/files/rules.json": json.dumps(rules, indent=1) + "\n",
-        "docs/reference/commands.md": _page(
-            "Commands", _commands(seatrial, click.Context(seatrial, info_name="seatrial"))
-        ),
+        "docs/reference/commands.md": _page("Commands", _commands(seatrial, _context(seatrial, None, "seatrial"))),
         "docs/reference/rules.md": _page("Rules", _rules()),
         "docs/reference/files.md": _page("Files", _files()),
         "docs/reference/roles.md": _page("Roles", _roles()),
@@ -43,10 +41,15 @@ def _table(headers, rows):
     return "\n".join(f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in line)} |" for line in lines)
 
 
+def _context(command, outer, name):
+    """With the settings of a real run: click makes a command's help option once, from the first context that it sees."""
+    return click.Context(command, outer, name, terminal_width=120, **command.context_settings)
+
+
 def _commands(group, outer):
     for name in group.list_commands(outer):
         command = group.get_command(outer, name)
-        context = click.Context(command, outer, name, terminal_width=120, **command.context_settings)
+        context = _context(command, outer, name)
         if isinstance(command, click.Group):
             yield from _commands(command, context)
         else:

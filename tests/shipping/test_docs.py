@@ -68,4 +68,5 @@ def test_every_other_command_has_flags_that_exist_and_every_link_leads_somewhere
 
 
 def test_what_is_generated_is_current():
-    assert [path for path, text in generated().items() if (ROOT / path).read_text() != text] == [], "run make generate"
+    for path, text in generated().items():
+        assert (ROOT / path).read_text() == text, f"{path} is old: run make generate"
