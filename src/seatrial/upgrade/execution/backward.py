@@ -178,8 +178,9 @@ class _Retreat:
                 }
                 if is_stored_as_before and not (found.reshapes or bridge.ANNOTATION in live.annotations):
                     continue
-            wanted = bridge.bridge_between(old, run.course.crd(route.new), old.storage_version)
-            await run.definitions.put(self._key(route, "return"), wanted, self._start.crds)
+            if not await run.definitions.has(route.crd, self._key(route, "vacating-back")):
+                wanted = bridge.bridge_between(old, run.course.crd(route.new), old.storage_version)
+                await run.definitions.put(self._key(route, "return"), wanted, self._start.crds)
             live = await run.definitions.live(route.crd)
             if way.is_blind:
                 halt_on((await survey(run, live, way)).findings)

@@ -18,13 +18,12 @@ from seatrial.upgrade.execution.waves import divide, rank
 from seatrial.upgrade.formats.plan import Action, Holder, Order, Route
 from seatrial.upgrade.halting import about, halt_on
 from seatrial.upgrade.objects.copying import Copier, relink_copies
+from seatrial.upgrade.objects.health import READ_ONE_BY_ONE
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.holding import Holding
 from seatrial.upgrade.objects.moving import Mover
 from seatrial.upgrade.objects.passes import Passes
 from seatrial.upgrade.objects.storing import Storer
-
-_READ_ONE_BY_ONE = 20
 
 
 async def go_forward(run: Run) -> None:
@@ -95,7 +94,7 @@ class _Advance:
         run.journal.add("wave", hop=self._index + 1, wave=number, objects=size)
         run.progress.stage(f"Wave {number}: {count(size, 'object')}", size)
         for name, keys in wave.items():
-            await self._work[name][0].run(partial(_is_among, keys), are_few=len(keys) <= _READ_ONE_BY_ONE)
+            await self._work[name][0].run(partial(_is_among, keys), are_few=len(keys) <= READ_ONE_BY_ONE)
         if self._hop.order is not Order.STOPPED:
             await self._judge(
                 {name: keys.intersection(self._start.healthy.get(name, ())) for name, keys in wave.items()}
@@ -104,9 +103,6 @@ class _Advance:
 
     async def _finish(self) -> None:
         run = self._run
-        if any(run.journal.find("crd", key=f"{route.crd}@vacating-{self._index + 1}") for route in self._moving):
-            # An earlier attempt has changed the CRDs that these passes were made for.
-            self._work.clear()
         held = [route for route in self._changing if route.holder is not Holder.NEW]
         done = [route for route in held if await run.definitions.has(route.crd, route.new)]
         await seal_off(run, [await self._passes(one) for one in self._moving if one not in done], self._installed_at)
@@ -115,9 +111,13 @@ class _Advance:
         for route in held:
             if route not in done:
                 mover = partial(Mover, history=self._history, converter=run.course.converter(self._hop, route))
-                key = f"{route.crd}@vacating-{self._index + 1}"
-                await vacate(run, key, run.plan.crds[str(route.new)], self._start.crds, mover)
+                # Passes are made for one state of a CRD.
+                self._work.pop(route.crd, None)
+                await vacate(run, self._vacated(route), run.plan.crds[str(route.new)], self._start.crds, mover)
             await self._put(route.new, route)
+
+    def _vacated(self, route: Route) -> str:
+        return f"{route.crd}@vacating-{self._index + 1}"
 
     async def _store(self) -> None:
         await self._store_again([route for route in self._moving if route.holder is Holder.OLD])
@@ -132,7 +132,9 @@ class _Advance:
         await relabel(self._run, self._index, [route.crd for route in self._changing if route.old])
         reverted = [route for route in self._changing if not await self._run.definitions.has(route.crd, route.new)]
         halt_on(CLUSTER_DIFFERS.finding("Something has put an earlier CRD back.", crd=route.crd) for route in reverted)
-        if self._hop.steps[-2:-1] and self._hop.steps[-2].action is not Action.OPERATOR:
+        *earlier, _ = (step.action for step in self._hop.steps)
+        # The operator's step ends by judging every object.
+        if earlier and earlier[-1] is not Action.OPERATOR:
             await self._judge(self._start.healthy)
 
     async def _judge(self, keys: dict[str, list[str]] | dict[str, set[str]]) -> None:
@@ -158,7 +160,8 @@ class _Advance:
         """With the storer whose CRD is to be trimmed afterwards, if any is."""
         if route.crd not in self._work:
             run = self._run
-            await self._put(route.while_moving, route)
+            if not await run.definitions.has(route.crd, self._vacated(route)):
+                await self._put(route.while_moving, route)
             crd, converter = await run.definitions.live(route.crd), run.course.converter(self._hop, route)
             if route.copies_to:
                 goal = await run.definitions.live(route.copies_to)

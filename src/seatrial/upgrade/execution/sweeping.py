@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from seatrial.model.document import Json
+from seatrial.storage.definitions import serving
 from seatrial.storage.listing import estimate_count
 from seatrial.upgrade.execution.digests import portable
 from seatrial.upgrade.execution.run import Run
@@ -42,8 +43,8 @@ async def vacate(
     leaving = live.versions.keys() - {one["name"] for one in wanted["spec"]["versions"]} - {live.storage_version}
     if not leaving:
         return
-    versions = [one | {"served": False} if one["name"] in leaving else one for one in live.spec["versions"]]
-    await run.definitions.put(key, portable(live) | {"spec": live.spec | {"versions": versions}}, saved)
+    narrowed = live.spec | serving(live, list(leaving), served=False)["spec"]
+    await run.definitions.put(key, portable(live) | {"spec": narrowed}, saved)
     storer = await run.storer(await run.definitions.live(live.name), leaving)
     await run.passes(transform(storer)).run(storer.has_stale_entries, are_few=True, is_last=True)
 

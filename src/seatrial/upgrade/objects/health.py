@@ -16,7 +16,7 @@ from seatrial.model.text import shorten
 from seatrial.storage.listing import key_of
 from seatrial.upgrade.objects.content import reading_version
 
-_READ_ONE_BY_ONE = 20
+READ_ONE_BY_ONE = 20
 _SHORTEST_PAUSE = 0.2
 
 
@@ -105,7 +105,7 @@ async def _ailments(
 
 async def read_some(client: Client, crd: Crd, keys: Collection[str]) -> AsyncIterator[Json]:
     resource = Resource.of(crd, reading_version(crd))
-    if len(keys) > _READ_ONE_BY_ONE:
+    if len(keys) > READ_ONE_BY_ONE:
         async for data in client.items(resource.path()):
             if key_of(data["metadata"]) in keys:
                 yield data
