@@ -1,7 +1,6 @@
 """Seatrial from Python. The names in `__all__` are a public contract; the rest of the package is not."""
 
 import asyncio
-import importlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,9 @@ from typing import Any, Literal, cast
 from seatrial.check.diff import diff as _diff
 from seatrial.model import findings as model
 from seatrial.model.cluster_options import ClusterOptions
-from seatrial.model.errors import SeatrialError
+from seatrial.model.errors import SeatrialError, first_of
 from seatrial.model.paths import format_path
+from seatrial.output import render
 from seatrial.output.view import View
 from seatrial.sources import spec
 from seatrial.sources.release import load_upgrade
@@ -66,7 +66,7 @@ class Report:
         return self._whole.to_json()
 
     def render(self, output: Literal["text", "json", "markdown", "sarif", "junit", "github"] = "text") -> str:
-        return str(importlib.import_module(f"seatrial.output.{output}").render(self._whole, View()))
+        return render(output, self._whole, View())
 
     def __str__(self) -> str:
         return self.render()
@@ -112,9 +112,7 @@ def check(
     try:
         return _report(asyncio.run(run()), settings)
     except* SeatrialError as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_of(group)
     raise error
 
 

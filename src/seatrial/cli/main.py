@@ -82,11 +82,10 @@ def run() -> NoReturn:
 
 
 def _report(error: BaseException) -> None:
-    from seatrial.model.errors import SeatrialError
+    from seatrial.model.errors import SeatrialError, first_of
     from seatrial.output.escaping import terminal
 
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_of(error)
     if isinstance(error, SeatrialError | OSError):
         message = str(error)
     else:

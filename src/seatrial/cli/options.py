@@ -1,16 +1,20 @@
-"""Flags that several commands share. Each decorator hands the command one value in place of its flags."""
+"""Flags that several commands share. A bundle hands the command one value in place of its flags."""
 
 import dataclasses
 import functools
 import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
+from seatrial.kube.durations import parse_duration
 from seatrial.model.cluster_options import ClusterOptions
 
 Command = Callable[..., Any]
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def bundle(name: str, kind: type, *options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -28,6 +32,12 @@ def bundle(name: str, kind: type, *options: Callable[[Command], Command]) -> Cal
         return decorated
 
     return decorate
+
+
+def output_option(*formats: str) -> Callable[[Command], Command]:
+    """The first is the default."""
+    help_text = f"The format. [default: {formats[0]}]"
+    return click.option("--output", "-o", type=click.Choice(formats), default=formats[0], help=help_text)
 
 
 def host_and_port(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[str, int] | None:
@@ -64,4 +74,33 @@ cluster_options = bundle(
     click.option("--namespace", "-n", metavar="NAME", help="Look only at this namespace of a cluster."),
     click.option("--as", "impersonate_user", metavar="USER", help="The user to impersonate."),
     click.option("--as-group", "impersonate_groups", metavar="GROUP", multiple=True, help="A group to impersonate."),
+)
+
+
+def duration(text: str) -> float:
+    """click shows a type's name, and turns its ValueError into a usage error."""
+    return parse_duration(text)
+
+
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first. Without a terminal it never asks.")
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not yes and has_terminal() and not click.confirm(question, err=True):
+        click.echo("Nothing was changed.", err=True)
+        raise click.exceptions.Exit(1)
+
+
+settle_option = click.option(
+    "--settle", type=duration, help="How long late writes get to land. [default: the server's request timeout]"
+)
+max_rate_option = click.option(
+    "--max-rate", type=click.FloatRange(min=0.001), metavar="N", help="At most N requests a second."
+)
+concurrency_option = click.option(
+    "--concurrency", type=click.IntRange(1, 100), metavar="N", default=32, help="At most N at once. [default: 32]"
 )

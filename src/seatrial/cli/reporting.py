@@ -1,6 +1,5 @@
 """The flags and the last step of every command that reports findings."""
 
-import importlib
 import os
 import shutil
 import sys
@@ -13,14 +12,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from seatrial.cli.options import bundle
+from seatrial.cli.options import bundle, output_option
+from seatrial.output import FORMATS, render
 
 if TYPE_CHECKING:
     from seatrial.model.findings import Report
     from seatrial.model.settings import Settings
-    from seatrial.output.view import View
 
-FORMATS = ("text", "json", "markdown", "sarif", "junit", "github")
 _DEFAULT_SETTINGS = Path("seatrial.yaml")
 
 
@@ -59,14 +57,10 @@ class Reporting:
             width=min(max(shutil.get_terminal_size((120, 0)).columns, 60), 120),
             fail_on=None if self.fail_on == "never" else Severity(self.fail_on),
         )
-        click.echo(_render(self.output, report, view).encode(sys.stdout.encoding, "backslashreplace"), nl=False)
+        click.echo(render(self.output, report, view).encode(sys.stdout.encoding, "backslashreplace"), nl=False)
         for output, file in copies:
-            file.write_text(_render(output, report, replace(view, color=False)), "utf-8", "backslashreplace")
+            file.write_text(render(output, report, replace(view, color=False)), "utf-8", "backslashreplace")
         return int(view.fail_on is not None and report.reaches(view.fail_on))
-
-
-def _render(output: str, report: "Report", view: "View") -> str:
-    return str(importlib.import_module(f"seatrial.output.{output}").render(report, view))
 
 
 def _copies(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[tuple[str, Path]]:
@@ -82,7 +76,7 @@ copies_option = click.option(
 reporting_options = bundle(
     "reporting",
     Reporting,
-    click.option("--output", "-o", type=click.Choice(FORMATS), default="text", help="The format. [default: text]"),
+    output_option(*FORMATS),
     click.option(
         "--fail-on",
         type=click.Choice(["error", "warning", "info", "never"]),

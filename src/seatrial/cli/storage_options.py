@@ -1,21 +1,14 @@
-"""The flags and the question that `storage`, `migrate` and `retire` share."""
+"""The flags and defaults that `storage`, `migrate` and `retire` share."""
 
-import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 
 from seatrial.cli.options import bundle
-from seatrial.kube.durations import parse_duration
 from seatrial.storage.etcd_options import EtcdOptions
 
 _FILE = click.Path(exists=True, dir_okay=False)
-
-
-def duration(text: str) -> float:
-    """click shows a type's name, and turns its ValueError into a usage error."""
-    return parse_duration(text)
 
 
 def check_etcd_flags(etcd: EtcdOptions) -> None:
@@ -38,14 +31,6 @@ etcd_options = bundle(
         "--etcd-prefix", "prefix", metavar="PATH", default="/registry", help="The API server's. [default: /registry]"
     ),
 )
-
-yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first. Without a terminal it never asks.")
-
-
-def confirm(question: str, yes: bool) -> None:
-    if not yes and sys.stdin.isatty() and sys.stderr.isatty() and not click.confirm(question, err=True):
-        click.echo("Nothing was changed.", err=True)
-        raise click.exceptions.Exit(1)
 
 
 def default_save_file() -> Path:

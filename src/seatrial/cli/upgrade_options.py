@@ -1,6 +1,5 @@
 """The flags, the questions and the ending that `plan`, `apply` and `rollback` share."""
 
-import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +7,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from seatrial.cli.options import bundle
+from seatrial.cli.options import bundle, concurrency_option, duration, has_terminal, max_rate_option, settle_option
 from seatrial.cli.reporting import Reporting
-from seatrial.cli.storage_options import duration
 from seatrial.model.cluster_options import ClusterOptions
 
 if TYPE_CHECKING:
     from seatrial.model.progress import Progress
     from seatrial.upgrade.applying import Execution
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _ENDINGS = {
     None: "Nothing was changed.",
     "applied": "Applied. `seatrial report {0}` shows the evidence, and `seatrial rollback {0}` undoes it.",
@@ -25,10 +22,6 @@ _ENDINGS = {
     "partly-rolled-back": "Partly rolled back. Remove the cause, and run `seatrial rollback {0}` again.",
     "rolled-back": "Rolled back. `seatrial report {0}` shows the evidence.",
 }
-
-
-def has_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def asker(
@@ -127,14 +120,10 @@ def refuse_namespace(cluster: ClusterOptions) -> None:
 run_options = bundle(
     "flags",
     RunFlags,
-    click.option(
-        "--settle", type=duration, help="How long late writes get to land. [default: the server's request timeout]"
-    ),
+    settle_option,
     click.option("--timeout", type=duration, help="How long the operator may make no progress. [default: the plan's]"),
-    click.option("--max-rate", type=click.FloatRange(min=0.001), metavar="N", help="At most N requests a second."),
-    click.option(
-        "--concurrency", type=click.IntRange(1, 100), metavar="N", default=32, help="At most N at once. [default: 32]"
-    ),
+    max_rate_option,
+    concurrency_option,
     click.option("--assume-suspended", is_flag=True, help="A GitOps owner that lives in another cluster is suspended."),
     click.option("--yes", "-y", is_flag=True, help="Do not ask, and take a step that needs a person as done."),
 )

@@ -23,3 +23,8 @@ class EncodingError(InputError):
 
 class LimitError(InputError):
     """Input is past one of the limits in `seatrial.model.limits`."""
+
+
+def first_of(error: BaseException) -> BaseException:
+    """Tasks that fail together mostly share a cause, so the first stands for the group."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,6 +1,6 @@
 """`migrate` as a Job with its own role, so that each cluster of a fleet migrates itself."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from seatrial.kube import pod_security
@@ -12,20 +12,24 @@ from seatrial.model.document import Json
 class JobOptions:
     image: str
     name: str
-    namespace: str
+    namespace: str | None
     # "helm" or "argocd".
     hook: str | None
 
 
-def job_manifests(resources: Sequence[str], arguments: Sequence[str], options: JobOptions) -> list[Json]:
-    """`resources` are those that its role covers, and `arguments` follow `seatrial migrate`."""
-    name, namespace = options.name, options.namespace
+def job_manifests(resources: Sequence[str], flags: Mapping[str, object], options: JobOptions) -> list[Json]:
+    """`flags` are those of `seatrial migrate`, by name. One that is None or False is left out."""
+    name = options.name
+    namespace = options.namespace or ("{{ .Release.Namespace }}" if options.hook == "helm" else "default")
+    # A hook also runs where the CRD is not installed yet.
+    flags = {**flags, "ignore-missing": True} if options.hook else flags
+    given = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in flags.items() if value]
     metadata = {"name": name, "namespace": namespace}
     container = {
         "name": "migrate",
         "image": options.image,
         "command": ["seatrial", "migrate"],
-        "args": list(arguments),
+        "args": [*resources, *given],
         "workingDir": "/scratch",
         "env": [{"name": "TMPDIR", "value": "/scratch"}],
         "resources": {"requests": {"cpu": "200m", "memory": "256Mi"}},
@@ -48,8 +52,9 @@ def job_manifests(resources: Sequence[str], arguments: Sequence[str], options: J
         "metadata": metadata,
         "spec": {"backoffLimit": 6, "podFailurePolicy": policy, "template": template},
     }
+    covered = ("*.*",) if flags["all"] else resources
     # A ClusterRole's name must not collide with that of the same Job in another namespace.
-    roles = role_manifests("migrate", resources, f"{name}-{namespace}", {"kind": "ServiceAccount"} | metadata)
+    roles = role_manifests("migrate", covered, f"{name}-{namespace}", {"kind": "ServiceAccount"} | metadata)
     manifests = [{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}, *roles, job]
     return [_as_hook(data, options.hook) for data in manifests] if options.hook else manifests
 

@@ -3,13 +3,16 @@ from pathlib import Path
 
 import click
 
-from seatrial.cli.upgrade_options import FILE
+from seatrial.cli.options import (
+    FILE,
+    output_option,
+)
 
 
 @click.command()
 @click.argument("plan", type=click.Path(path_type=Path))
 @click.option("--key", required=True, type=FILE, help="An SSH private key, or the public half of one in ssh-agent.")
-@click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", help="The format. [default: text]")
+@output_option("text", "json")
 def approve(plan: Path, key: Path, output: str) -> int:
     """Show what a plan asks you to accept, and sign it.
 

@@ -4,15 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from seatrial.cli.options import bundle, cluster_options
+from seatrial.cli.options import (
+    FILE,
+    bundle,
+    cluster_options,
+    confirm,
+    duration,
+    output_option,
+    yes_option,
+)
 from seatrial.cli.reporting import Reporting, reporting_options
-from seatrial.cli.storage_options import confirm, duration, yes_option
 from seatrial.model.cluster_options import ClusterOptions
 
 if TYPE_CHECKING:
     from seatrial.authz.engine import Endpoint
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TOKEN_VARIABLE = "SEATRIAL_AUTHZ_TOKEN"
 # A call to SpiceDB carries hundreds of checks, and one to OPA a single request.
 _CONCURRENCY = {"opa": 16, "cerbos": 8, "spicedb": 4}
@@ -42,9 +48,9 @@ def authz() -> None:
     multiple=True,
     help="JSON Lines, a decision log, the engine's tests, a folder of those, or - for stdin.",
 )
-@click.option("--token-file", type=_FILE, help=f"A bearer token or preshared key. [default: ${_TOKEN_VARIABLE}]")
-@click.option("--candidate-token-file", type=_FILE, help="The candidate's, if it has another.")
-@click.option("--cacert", type=_FILE, help="The authority of the services' certificates.")
+@click.option("--token-file", type=FILE, help=f"A bearer token or preshared key. [default: ${_TOKEN_VARIABLE}]")
+@click.option("--candidate-token-file", type=FILE, help="The candidate's, if it has another.")
+@click.option("--cacert", type=FILE, help="The authority of the services' certificates.")
 @click.option("--timeout", type=duration, default="10s", help="For one call. [default: 10s]")
 @click.option("--concurrency", type=click.IntRange(1, 1000), metavar="CALLS", help="At once. [default: 4 to 16]")
 @click.option("--shared-datastore", is_flag=True, help="SpiceDB: both use one datastore, so read one snapshot of it.")
@@ -128,7 +134,7 @@ def fleet(names: tuple[str, ...], contexts: tuple[str, ...], cluster: ClusterOpt
 @authz.command()
 @click.argument("name")
 @click.option("--dry-run", is_flag=True, help="Show the differences and the digest to commit, and write nothing.")
-@click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", help="[default: text]")
+@output_option("text", "json")
 @yes_option
 @cluster_options
 def promote(name: str, dry_run: bool, output: str, yes: bool, cluster: ClusterOptions) -> int:

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import click
 
-from seatrial.cli.options import cluster_options
+from seatrial.cli.options import (
+    cluster_options,
+)
 from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.cli.source_options import SourceFlags, upgrade_options
 from seatrial.model.cluster_options import ClusterOptions

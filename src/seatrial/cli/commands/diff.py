@@ -2,7 +2,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from seatrial.cli.options import cluster_options
+from seatrial.cli.options import (
+    cluster_options,
+)
 from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, upgrade_options
 from seatrial.model.cluster_options import ClusterOptions

@@ -1,9 +1,13 @@
 import click
 
+from seatrial.cli.options import (
+    output_option,
+)
+
 
 @click.command()
 @click.argument("rule", required=False)
-@click.option("--output", "-o", type=click.Choice(["text", "json"]), default="text", help="The format. [default: text]")
+@output_option("text", "json")
 def explain(rule: str | None, output: str) -> None:
     """Say what a rule means and how to fix it. Without RULE, list the rules."""
     from seatrial.model.rules import all_rules, rule_named

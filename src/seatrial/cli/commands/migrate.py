@@ -2,9 +2,18 @@ from pathlib import Path
 
 import click
 
-from seatrial.cli.options import cluster_options, dns_label, full_resource_names
+from seatrial.cli.options import (
+    cluster_options,
+    concurrency_option,
+    confirm,
+    dns_label,
+    full_resource_names,
+    max_rate_option,
+    settle_option,
+    yes_option,
+)
 from seatrial.cli.reporting import Reporting, reporting_options
-from seatrial.cli.storage_options import confirm, default_save_file, duration, yes_option
+from seatrial.cli.storage_options import default_save_file
 from seatrial.model.cluster_options import ClusterOptions
 
 
@@ -18,13 +27,9 @@ from seatrial.model.cluster_options import ClusterOptions
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="The file that they are added to. [default: seatrial-saved-TIME.jsonl]",
 )
-@click.option(
-    "--settle", type=duration, help="How long late writes get to land. [default: the server's request timeout]"
-)
-@click.option("--max-rate", type=click.FloatRange(min=0.001), metavar="N", help="At most N requests a second.")
-@click.option(
-    "--concurrency", type=click.IntRange(1, 100), metavar="N", default=32, help="At most N at once. [default: 32]"
-)
+@settle_option
+@max_rate_option
+@concurrency_option
 @click.option("--even-if-trimmed", is_flag=True, help="Rewrite a CRD's objects whatever its storedVersions say.")
 @click.option(
     "--ignore-missing", is_flag=True, help="Pass over a CRD that is not installed, as before a first install."
@@ -90,23 +95,18 @@ def migrate(
             raise click.UsageError(
                 "a Job's files go with its pod, so it cannot save objects: --allow-loss is not for it"
             )
-        switches = {
+        flags = {
             "all": every_crd,
             "dry-run": dry_run,
             "even-if-trimmed": even_if_trimmed,
-            "ignore-missing": ignore_missing or hook,
-        }
-        values = {
+            "ignore-missing": ignore_missing,
             "settle": None if settle is None else f"{settle:.3f}s",
             "max-rate": max_rate,
             "concurrency": concurrency,
             "namespace": cluster.namespace,
         }
-        arguments = [*resources, *(f"--{flag}" for flag, is_on in switches.items() if is_on)]
-        arguments += [f"--{flag}={value}" for flag, value in values.items() if value is not None]
-        namespace = job_namespace or ("{{ .Release.Namespace }}" if hook == "helm" else "default")
-        covered = ("*.*",) if every_crd else full_resource_names(None, None, resources)
-        print_manifests(job_manifests(covered, arguments, JobOptions(image, name, namespace, hook)), reporting.output)
+        full_resource_names(None, None, () if every_crd else resources)
+        print_manifests(job_manifests(resources, flags, JobOptions(image, name, job_namespace, hook)), reporting.output)
         return 0
     permissions = Permissions(SavedObjects(save_to or default_save_file()), dry_run, allow_loss)
     options = Options(permissions, Limits(concurrency, max_rate), settle, cluster.namespace, even_if_trimmed)

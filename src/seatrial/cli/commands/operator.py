@@ -3,8 +3,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from seatrial.cli.options import cluster_options, dns_label, host_and_port
-from seatrial.cli.storage_options import duration
+from seatrial.cli.options import (
+    cluster_options,
+    dns_label,
+    duration,
+    host_and_port,
+    output_option,
+)
 from seatrial.model.cluster_options import ClusterOptions
 
 if TYPE_CHECKING:
@@ -30,7 +35,7 @@ def operator() -> None:
 @click.option("--namespace", "-n", metavar="NAME", callback=dns_label, help="The one namespace to serve.")
 @_all_namespaces
 @click.option("--port-forward", is_flag=True, help="Allow port forwarding, for an operator outside the cluster.")
-@click.option("--output", "-o", type=click.Choice(["yaml", "json"]), default="yaml", help="[default: yaml]")
+@output_option("yaml", "json")
 def manifests(image: str | None, namespace: str | None, all_namespaces: bool, port_forward: bool, output: str) -> None:
     """Print the CRD and the operator's permissions, for kubectl apply."""
     from seatrial.cli.manifests import print_manifests

@@ -2,9 +2,12 @@ from pathlib import Path
 
 import click
 
-from seatrial.cli.options import cluster_options
+from seatrial.cli.options import (
+    FILE,
+    cluster_options,
+)
 from seatrial.cli.reporting import Reporting, reporting_options
-from seatrial.cli.upgrade_options import FILE, asker, refuse_namespace
+from seatrial.cli.upgrade_options import asker, refuse_namespace
 from seatrial.model.cluster_options import ClusterOptions
 
 

@@ -2,18 +2,15 @@ from pathlib import Path
 
 import click
 
-from seatrial.cli.upgrade_options import FILE
+from seatrial.cli.options import (
+    FILE,
+    output_option,
+)
 
 
 @click.command()
 @click.argument("record", metavar="DIR", type=click.Path(path_type=Path))
-@click.option(
-    "--output",
-    "-o",
-    type=click.Choice(["markdown", "json", "html"]),
-    default="markdown",
-    help="The format. [default: markdown]",
-)
+@output_option("markdown", "json", "html")
 @click.option("--allowed-signers", type=FILE, help="Verify against these keys. [default: the copy in the record]")
 def report(record: Path, output: str, allowed_signers: Path | None) -> int:
     """Write the evidence of an upgrade, for people and auditors.

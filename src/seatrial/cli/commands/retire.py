@@ -1,16 +1,14 @@
 import click
 
-from seatrial.cli.options import cluster_options
-from seatrial.cli.reporting import Reporting, reporting_options
-from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, release_options
-from seatrial.cli.storage_options import (
-    check_etcd_flags,
+from seatrial.cli.options import (
+    cluster_options,
     confirm,
-    default_save_file,
     duration,
-    etcd_options,
     yes_option,
 )
+from seatrial.cli.reporting import Reporting, reporting_options
+from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, release_options
+from seatrial.cli.storage_options import check_etcd_flags, default_save_file, etcd_options
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.storage.etcd_options import EtcdOptions
 

@@ -1,9 +1,12 @@
 import click
 
-from seatrial.cli.options import cluster_options
+from seatrial.cli.options import (
+    cluster_options,
+    duration,
+)
 from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, release_options
-from seatrial.cli.storage_options import check_etcd_flags, duration, etcd_options
+from seatrial.cli.storage_options import check_etcd_flags, etcd_options
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.storage.etcd_options import EtcdOptions
 

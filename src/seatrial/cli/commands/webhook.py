@@ -5,21 +5,23 @@ from typing import TYPE_CHECKING
 
 import click
 
-from seatrial.cli.options import dns_label, host_and_port
+from seatrial.cli.options import (
+    FILE,
+    dns_label,
+    host_and_port,
+)
 from seatrial.cli.source_options import SOURCE_HELP, SourceFlags, release_options
 
 if TYPE_CHECKING:
     from seatrial.model.progress import Progress
     from seatrial.webhook.server import Server
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
 
 @click.command(epilog=SOURCE_HELP, context_settings={"show_default": True})
 @click.argument("rules_file", metavar="RULES", type=click.Path(path_type=Path))
 @click.option("--crds", metavar="SOURCE", help="The CRDs with all their versions, so that no field is lost.")
-@click.option("--tls-cert", type=_FILE, help="The certificate, in PEM. It is read again when it changes.")
-@click.option("--tls-key", type=_FILE, help="Its key.")
+@click.option("--tls-cert", type=FILE, help="The certificate, in PEM. It is read again when it changes.")
+@click.option("--tls-key", type=FILE, help="Its key.")
 @click.option(
     "--listen", default="127.0.0.1:9443", metavar="HOST:PORT", callback=host_and_port, help="Port 0 picks one."
 )
@@ -36,7 +38,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--image", metavar="IMAGE", help="For --print: an image with seatrial on its PATH.")
 @click.option("--name", default="seatrial-webhook", callback=dns_label, help="For --print: the objects' name.")
 @click.option("--namespace", "-n", default="default", callback=dns_label, help="For --print: their namespace.")
-@click.option("--ca-bundle", type=_FILE, help="For --print: the issuer of your own certificate; no cert-manager.")
+@click.option("--ca-bundle", type=FILE, help="For --print: the issuer of your own certificate; no cert-manager.")
 @release_options
 def webhook(
     rules_file: Path,
@@ -56,9 +58,9 @@ def webhook(
     """Serve conversion rules as a Kubernetes conversion webhook, in both directions."""
     import asyncio
 
+    from seatrial.cli.manifests import print_manifests
     from seatrial.cli.progress import drawn_progress
     from seatrial.cli.running import run_async
-    from seatrial.conversion import yaml_text
     from seatrial.conversion.round_trip import RoundTrip
     from seatrial.conversion.rules import parse_rules
     from seatrial.model.cluster_options import ClusterOptions
@@ -84,7 +86,7 @@ def webhook(
                 objects = manifests.crd_stanzas(where, served)
             else:
                 objects = manifests.workload(where, str(image), rules_text, served, max_body)
-            click.echo("---\n".join(map(yaml_text.document, objects)), nl=False)
+            print_manifests(objects, "yaml")
         elif tls_cert and tls_key:
             server = Server(RoundTrip(rules, served), ServerOptions(tls_cert, tls_key, *listen, max_body), log)
             asyncio.run(_serve(server, shutdown_delay, log))
