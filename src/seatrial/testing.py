@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from seatrial.kube.client import APPLY_PATCH, Client
+from seatrial.kube.client import APPLY_PATCH, TABLE, Client
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.kube.waiting import wait_until
 from seatrial.model.document import Json, ObjectRef, split_api_version
@@ -23,7 +23,6 @@ Result = TypeVar("Result")
 # No controller runs here to make a namespace's service account, and a test need not make the namespace.
 _FLAGS = (*EVERY_API, "--disable-admission-plugins=NamespaceLifecycle,ServiceAccount")
 _APPLYING = {"fieldManager": "seatrial", "force": "true"}
-_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
 class Sandbox:
@@ -61,7 +60,7 @@ class Sandbox:
 
     async def _await_mark(self, resource: Resource, mark: str, is_marked: bool) -> None:
         async def is_in_force() -> bool:
-            reply = await self._client.request("GET", resource.path(), params={"limit": "1"}, accept=_TABLE)
+            reply = await self._client.request("GET", resource.path(), params={"limit": "1"}, accept=TABLE)
             return reply.ok and (mark.encode() in reply.content) == is_marked
 
         await wait_until(is_in_force, f"the sandbox to serve {resource.plural}")

@@ -1,9 +1,10 @@
 import asyncio
 import contextlib
 
+from seatrial.kube.mirror import Mirror
 from seatrial.kube.resources import Resource
+from seatrial.kube.streaming import StreamingClient
 from seatrial.kube.waiting import wait_until
-from seatrial.kube.watch import Mirror, StreamingClient
 from seatrial.model.progress import Progress
 
 SECRETS = Resource("", "v1", "secrets")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 
+from seatrial.kube.asking import is_allowed, server_version
 from seatrial.kube.client import Client, Retries
 from seatrial.kube.kubeconfig import connect
 from seatrial.kube.roles import PATHS, ROLES, Grant, grants_for
@@ -11,9 +12,7 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Report, Severity
 from seatrial.model.rules.doctor import CLUSTER_UNREACHABLE, PERMISSION_MISSING
 from seatrial.model.text import listing
-from seatrial.sources.cluster import server_version
 
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _Question = frozenset[tuple[str, str]]
 
 
@@ -29,7 +28,9 @@ async def try_cluster(
             )
             grants = {command: list(grants_for(command, resources)) for command in commands or ROLES}
             questions = list({one for own in grants.values() for grant in own for one in _questions(grant)})
-            answers = dict(zip(questions, await asyncio.gather(*(_may(client, one) for one in questions)), strict=True))
+            answers = dict(
+                zip(questions, await asyncio.gather(*(is_allowed(client, dict(one)) for one in questions)), strict=True)
+            )
     except SeatrialError as error:
         report.findings.append(CLUSTER_UNREACHABLE.finding(" ".join(str(error).split()), severity=needed))
         return
@@ -67,13 +68,6 @@ def _questions(grant: Grant) -> Iterator[_Question]:
                 yield frozenset(
                     ({"path": resource} if grant.group == PATHS else place | {"name": name}).items() | {("verb", verb)}
                 )
-
-
-async def _may(client: Client, question: _Question) -> bool:
-    attributes = dict(question)
-    spec = {"nonResourceAttributes" if "path" in attributes else "resourceAttributes": attributes}
-    reply = await client.request("POST", _REVIEWS, {"spec": spec}, idempotent=True)
-    return bool(reply.require("ask what this user may do")["status"]["allowed"])
 
 
 def _words(question: _Question) -> str:

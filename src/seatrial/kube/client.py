@@ -25,6 +25,7 @@ APPLY_PATCH = "application/apply-patch+yaml"
 METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
+TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 PAGE_SIZE = 500
 _LONGEST_ASKED_DELAY = 60
 
@@ -136,13 +137,25 @@ class Client:
     async def _send_authenticated(
         self, method: str, url: URL, content: bytes | None, headers: tuple[tuple[str, str], ...]
     ) -> Reply:
-        credentials = self._credentials
-        if credentials is None or (credentials.expires and credentials.expires < time.time()):
-            credentials = await self._renew(credentials)
+        credentials = await self._current_credentials()
         reply = await self._send(method, url, content, headers, credentials)
         if reply.status == 401:
             reply = await self._send(method, url, content, headers, await self._renew(credentials))
         return reply
+
+    async def _current_credentials(self) -> Credentials:
+        known = self._credentials
+        if known is None or (known.expires and known.expires < time.time()):
+            return await self._renew(known)
+        return known
+
+    def _options(self, url: URL, headers: tuple[tuple[str, str], ...], who: Credentials) -> dict[str, Any]:
+        return {
+            "headers": headers + who.headers,
+            "ssl": who.tls or True,
+            "proxy": self.connection.proxy,
+            "server_hostname": self.connection.tls_server_name if url.scheme == "https" else None,
+        }
 
     async def _renew(self, stale: Credentials | None) -> Credentials:
         async with self._renewing:
@@ -153,16 +166,8 @@ class Client:
     async def _send(
         self, method: str, url: URL, content: bytes | None, headers: tuple[tuple[str, str], ...], who: Credentials
     ) -> Reply:
-        async with self._session.request(
-            method,
-            url,
-            data=content,
-            headers=headers + who.headers,
-            ssl=who.tls or True,
-            proxy=self.connection.proxy,
-            server_hostname=self.connection.tls_server_name if url.scheme == "https" else None,
-            allow_redirects=False,
-        ) as response:
+        options = self._options(url, headers, who)
+        async with self._session.request(method, url, data=content, allow_redirects=False, **options) as response:
             wait = response.headers.get("Retry-After", "")
             warnings = tuple(response.headers.getall("Warning", ()))
             return Reply(response.status, await response.read(), warnings, float(wait) if wait.isdecimal() else None)

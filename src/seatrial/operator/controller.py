@@ -7,7 +7,8 @@ from collections import defaultdict
 from functools import partial
 
 from seatrial.kube.client import Retries
-from seatrial.kube.watch import Key, Mirror, StreamingClient
+from seatrial.kube.mirror import Key, Mirror
+from seatrial.kube.streaming import StreamingClient
 from seatrial.model.errors import SeatrialError
 from seatrial.model.progress import Progress
 from seatrial.operator.errors import StaleError

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from seatrial.authz.report import finding_about
 from seatrial.kube.client import Client, Retries
 from seatrial.kube.kubeconfig import connect
-from seatrial.kube.watch import Key, key_of
+from seatrial.kube.mirror import Key, key_of
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.document import Json, Location, ObjectRef
 from seatrial.model.errors import SeatrialError

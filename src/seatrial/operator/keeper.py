@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 
 from seatrial.authz.decisions import digest
+from seatrial.kube.mirror import Mirror
 from seatrial.kube.reply import Reply
-from seatrial.kube.watch import Mirror
 from seatrial.model.document import Json
 from seatrial.model.paths import format_path
 from seatrial.model.text import listing

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY, SPREAD
 from seatrial.model.document import Json
 from seatrial.operator import crd
-from seatrial.operator.engines.pods import POD_SECURITY, container_security
 from seatrial.operator.names import AUTHORIZATION_SERVICES, GROUP, HOME_NAMESPACE, OWNED, RESOURCES
 
 NAME = "seatrial-operator"
@@ -96,15 +96,14 @@ def _deployment(scope: Scope, image: str) -> Json:
         "startupProbe": probe | {"periodSeconds": 2, "failureThreshold": 90},
         "livenessProbe": probe,
         "resources": {"requests": {"cpu": "100m", "memory": "200Mi"}},
-        "securityContext": container_security(),
+        "securityContext": CONTAINER_SECURITY,
         "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
     }
     selector = {"matchLabels": _LABELS}
-    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
     pod = {
         "serviceAccountName": NAME,
         "securityContext": POD_SECURITY,
-        "topologySpreadConstraints": [spread | {"labelSelector": selector}],
+        "topologySpreadConstraints": [SPREAD | {"labelSelector": selector}],
         "containers": [container],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
     }

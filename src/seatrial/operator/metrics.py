@@ -4,7 +4,7 @@ import contextlib
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from seatrial.kube.watch import Key
+from seatrial.kube.mirror import Key
 
 _BUCKETS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 300, 1800)
 _PREFIX = "seatrial_operator_"

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from seatrial.kube.asking import is_allowed
 from seatrial.kube.client import Client
 from seatrial.kube.connection import Connection
 from seatrial.kube.lease import Lease, LeaseHeldError, LeaseLostError
+from seatrial.kube.listening import listening
 from seatrial.kube.reply import ApiError, UnreachableError
-from seatrial.kube.resources import Resource
-from seatrial.kube.watch import StreamingClient
+from seatrial.kube.streaming import StreamingClient
 from seatrial.model.errors import SeatrialError
 from seatrial.model.progress import Progress
 from seatrial.operator.controller import Controller
@@ -24,7 +25,6 @@ from seatrial.operator.manifests import NAME, Scope
 from seatrial.operator.metrics import Metrics
 from seatrial.operator.names import AUTHORIZATION_SERVICES
 
-_ACCESS_REVIEWS = Resource("authorization.k8s.io", "v1", "selfsubjectaccessreviews")
 _INSTALLING = "`seatrial operator manifests | kubectl apply -f -` installs what the operator needs"
 
 
@@ -87,10 +87,7 @@ async def _forwards_ports(client: Client, options: Options) -> bool:
     if options.reach_pods != "auto" or client.connection.name == "in-cluster":
         return options.reach_pods == "port-forward"
     asked = {"namespace": options.scope.namespace, "resource": "pods", "subresource": "portforward", "verb": "get"}
-    reply = await client.request(
-        "POST", _ACCESS_REVIEWS.path(), {"spec": {"resourceAttributes": asked}}, idempotent=True
-    )
-    return bool(reply.require("ask whether ports may be forwarded")["status"]["allowed"])
+    return await is_allowed(client, asked)
 
 
 @contextlib.asynccontextmanager
@@ -103,14 +100,5 @@ async def _serving(metrics: Metrics, host: str, port: int) -> AsyncIterator[str]
 
     application = web.Application()
     application.add_routes([web.get("/metrics", show_metrics), web.get("/healthz", show_health)])
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host or None, port).start()
-        except OSError as error:
-            raise SeatrialError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        host, port = runner.addresses[0][:2]
-        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    finally:
-        await runner.cleanup()
+    async with listening(application, host, port) as (_, url):
+        yield url

@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from seatrial.kube.watch import Mirror, StreamingClient
+from seatrial.kube.mirror import Mirror
+from seatrial.kube.streaming import StreamingClient
 from seatrial.model.progress import Progress
 from seatrial.operator.health import Pod
 from seatrial.operator.metrics import Metrics

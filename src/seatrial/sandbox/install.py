@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Sequence
 
-from seatrial.kube.client import JSON_PATCH
+from seatrial.kube.client import JSON_PATCH, TABLE
 from seatrial.kube.reply import Reply
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.kube.waiting import wait_until
@@ -12,7 +12,6 @@ from seatrial.model.errors import SeatrialError
 from seatrial.sandbox.session import Sandbox
 from seatrial.schema.nodes import sequence
 
-_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 _LONG_AGO = "2020-01-01T00:00:00Z"
 _DRY_RUN = {"dryRun": "All", "fieldValidation": "Ignore"}
 
@@ -85,7 +84,7 @@ async def _wait_for(sandbox: Sandbox, crd: Json, mark: str) -> None:
 
     async def is_in_force() -> bool:
         path = Resource(spec["group"], served[0], spec["names"]["plural"]).path("seatrial-empty")
-        reply = await sandbox.ask("GET", path, accept=_TABLE)
+        reply = await sandbox.ask("GET", path, accept=TABLE)
         if reply.status == 500:
             raise UnusableCrdError(reply.message)
         return mark.encode() in reply.content

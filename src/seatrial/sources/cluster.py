@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from seatrial.kube.client import METADATA_LIST, Client
+from seatrial.kube.asking import crd_names
+from seatrial.kube.client import Client
 from seatrial.kube.kubeconfig import connect
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.model.crd import Crd
@@ -20,13 +21,9 @@ def client_for(source: Source, options: SourceOptions) -> Client:
     return Client(connect(replace(options.cluster, context=source.target or options.cluster.context)))
 
 
-async def server_version(client: Client) -> str:
-    return str((await client.get("/version")).get("gitVersion"))
-
-
 async def read_crds(client: Client, is_wanted: Callable[[str], bool]) -> dict[str, Crd]:
     """`is_wanted` gets a CRD's name. A cluster's CRDs can run to hundreds of megabytes, so names are listed first."""
-    names = [item["metadata"]["name"] async for item in client.items(CRDS.path(), accept=METADATA_LIST)]
+    names = await crd_names(client)
     turn = asyncio.Semaphore(_PARALLEL_READS)
 
     async def read(name: str) -> Crd:

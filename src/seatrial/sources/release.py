@@ -77,14 +77,16 @@ def _pass_over_patch(fragment: Document, crds: dict[str, Crd], scan: Scan) -> No
 
 
 async def _cluster_version(source: Source, options: SourceOptions) -> str:
+    from seatrial.kube.asking import server_version
     from seatrial.sources import cluster
 
     async with cluster.client_for(source, options) as client:
-        return await cluster.server_version(client)
+        return await server_version(client)
 
 
 async def _from_cluster(source: Source, options: SourceOptions) -> Release:
     # The HTTP client takes longer to import than a diff of files takes to run.
+    from seatrial.kube.asking import server_version
     from seatrial.sources import cluster
 
     scan = Scan()
@@ -99,7 +101,7 @@ async def _from_cluster(source: Source, options: SourceOptions) -> Release:
         name = f"cluster:{client.connection.name}"
         if not crds:
             raise SeatrialError(f"no CRDs{_of_groups(options)} found in {name}. --group selects other API groups.")
-        return Release(name, crds, cluster_version=await cluster.server_version(client), scan=scan)
+        return Release(name, crds, cluster_version=await server_version(client), scan=scan)
 
 
 def _add(crds: dict[str, Crd], crd: Crd) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from seatrial.kube.client import MERGE_PATCH, METADATA_LIST, METADATA_ONLY, Client
+from seatrial.kube.client import MERGE_PATCH, METADATA_ONLY, Client
 from seatrial.kube.reply import Reply
 from seatrial.kube.resources import CRDS
 from seatrial.model.crd import Crd
@@ -18,10 +18,6 @@ _CONFLICTS = (409, 410)
 
 class CrdChangedError(Exception):
     """What was proved about a CRD's objects no longer holds. The text completes "the CRD ..."."""
-
-
-async def crd_names(client: Client) -> list[str]:
-    return [item["metadata"]["name"] async for item in client.items(CRDS.path(), accept=METADATA_LIST)]
 
 
 async def read_crd(client: Client, name: str) -> Crd | None:

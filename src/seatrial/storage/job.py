@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from seatrial.kube import pod_security
+from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY
 from seatrial.kube.roles import role_manifests
 from seatrial.model.document import Json
 
@@ -33,13 +33,13 @@ def job_manifests(resources: Sequence[str], flags: Mapping[str, object], options
         "workingDir": "/scratch",
         "env": [{"name": "TMPDIR", "value": "/scratch"}],
         "resources": {"requests": {"cpu": "200m", "memory": "256Mi"}},
-        "securityContext": pod_security.OF_CONTAINER,
+        "securityContext": CONTAINER_SECURITY,
         "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
     }
     pod = {
         "serviceAccountName": name,
         "restartPolicy": "Never",
-        "securityContext": pod_security.OF_POD,
+        "securityContext": POD_SECURITY,
         "containers": [container],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
     }

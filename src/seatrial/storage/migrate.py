@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from seatrial.kube.asking import crd_names
 from seatrial.kube.client import Client
 from seatrial.model.crd import Crd
 from seatrial.model.document import mapping, metadata_of
 from seatrial.model.findings import Report
 from seatrial.model.progress import Progress
 from seatrial.storage.admission import read_admission
-from seatrial.storage.definitions import crd_names, read_crd
+from seatrial.storage.definitions import read_crd
 from seatrial.storage.migration import Migration, Options
 from seatrial.storage.migration_report import report
 from seatrial.storage.settling import pause, request_timeout

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from seatrial.kube.asking import crd_names
 from seatrial.kube.client import Client
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json
@@ -15,7 +16,7 @@ from seatrial.model.release import Release
 from seatrial.model.rules import storage
 from seatrial.model.text import count, listing
 from seatrial.storage.census import Census, take_census
-from seatrial.storage.definitions import crd_names, read_crd
+from seatrial.storage.definitions import read_crd
 from seatrial.storage.dependants.evidence import Evidence, Leaving
 from seatrial.storage.dependants.search import BLIND_SPOTS, find_dependants
 from seatrial.storage.etcd_options import EtcdOptions

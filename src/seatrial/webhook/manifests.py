@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 
 from seatrial.conversion.shapes import outline
-from seatrial.kube import pod_security
+from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY, SPREAD
 from seatrial.model.crd import API_VERSION, KIND, Crd
 from seatrial.model.document import Json
 from seatrial.model.errors import InputError, SeatrialError
@@ -117,17 +117,16 @@ def _pod(where: Installation, image: str, max_body_mib: int) -> Json:
         "livenessProbe": _probe("/healthz"),
         "readinessProbe": _probe("/readyz"),
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
-        "securityContext": pod_security.OF_CONTAINER,
+        "securityContext": CONTAINER_SECURITY,
         "volumeMounts": [
             {"name": name, "mountPath": f"/etc/seatrial/{name}", "readOnly": True} for name in ("rules", "tls")
         ],
     }
-    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
     return {
         "automountServiceAccountToken": False,
         "terminationGracePeriodSeconds": 40,
-        "securityContext": pod_security.OF_POD,
-        "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": where.labels}}],
+        "securityContext": POD_SECURITY,
+        "topologySpreadConstraints": [SPREAD | {"labelSelector": {"matchLabels": where.labels}}],
         "containers": [container],
         "volumes": [
             {"name": "rules", "configMap": {"name": where.name}},

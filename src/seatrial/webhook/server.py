@@ -11,7 +11,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from seatrial.conversion.round_trip import RoundTrip
-from seatrial.model.errors import SeatrialError
+from seatrial.kube.listening import listening
 from seatrial.model.limits import MIB
 from seatrial.model.progress import Progress
 from seatrial.webhook.certificates import Certificates
@@ -53,16 +53,8 @@ class Server:
         application.router.add_get("/healthz", self._health)
         application.router.add_get("/readyz", self._readiness)
         application.router.add_get("/metrics", self._show_metrics)
-        runner = web.AppRunner(application, access_log=None, auto_decompress=False, shutdown_timeout=1)
-        await runner.setup()
-        try:
-            site = web.TCPSite(runner, options.host or None, options.port, ssl_context=certificates.context)
-            try:
-                await site.start()
-            except OSError as error:
-                raise SeatrialError(f"cannot listen on {options.host}:{options.port}: {error.strerror}") from None
-            host, port = runner.addresses[0][:2]
-            self.url = f"https://{f'[{host}]' if ':' in host else host}:{port}{CONVERT_PATH}"
+        async with listening(application, options.host, options.port, certificates.context) as (site, url):
+            self.url = url + CONVERT_PATH
             yield
             self.drain()
             await site.stop()
@@ -70,8 +62,6 @@ class Server:
             deadline = time.monotonic() + _REQUEST_SECONDS
             while self._answering and time.monotonic() < deadline:
                 await asyncio.sleep(0.01)
-        finally:
-            await runner.cleanup()
 
     def drain(self) -> None:
         """Keeps answering, but is no longer ready, and has each client connect anew, perhaps to another replica."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY, SPREAD
 from seatrial.model.document import Json
 from seatrial.operator.errors import RefusedError
 from seatrial.operator.names import PODS_LABEL, SERVICE_LABEL
@@ -13,7 +14,6 @@ from seatrial.operator.spec import Spec
 
 MOUNT = "/etc/seatrial"
 POLICY, TLS_CERTIFICATE, TLS_KEY = f"{MOUNT}/policy", f"{MOUNT}/tls/tls.crt", f"{MOUNT}/tls/tls.key"
-POD_SECURITY = {"runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
 # The ports of each engine's Service. The operator asks on the first.
 PORTS = {"opa": {"http": 8181}, "cerbos": {"http": 3592, "grpc": 3593}, "spicedb": {"grpc": 50051, "http": 8443}}
 POLLS = "could change policy without a comparison"
@@ -21,10 +21,6 @@ IS_OURS = "is set by the operator"
 _FLAG = re.compile(r"--([a-z0-9][\w.-]*)(?:=(.*))?", re.DOTALL).fullmatch
 # Long enough for a Service to stop sending new connections to a pod that is ending.
 _STOP_DELAY = 5
-
-
-def container_security() -> Json:
-    return {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 
 
 @dataclass(repr=False)
@@ -95,12 +91,11 @@ class Workload:
             "image": self.image,
             "env": self.variables(secret),
             "resources": self.spec.resources,
-            "securityContext": container_security(),
+            "securityContext": CONTAINER_SECURITY,
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": mounts,
         }
-        spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
-        spec: Json = {"securityContext": POD_SECURITY, "topologySpreadConstraints": [spread]}
+        spec: Json = {"securityContext": POD_SECURITY, "topologySpreadConstraints": [SPREAD]}
         spec |= pod.model_dump(by_alias=True, exclude_defaults=True, exclude={"labels", "annotations"})
         spec["topologySpreadConstraints"] = [
             {"labelSelector": {"matchLabels": labels}} | rule for rule in spec["topologySpreadConstraints"]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from seatrial.conversion.values import same
+from seatrial.kube.asking import server_version
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json
 from seatrial.model.errors import SeatrialError
@@ -13,7 +14,6 @@ from seatrial.model.rules.upgrade import LEFT_BEHIND
 from seatrial.model.text import count
 from seatrial.sandbox.session import open_sandbox
 from seatrial.sandbox.side import Side
-from seatrial.sources.cluster import server_version
 from seatrial.upgrade.execution.run import Run
 from seatrial.upgrade.execution.saving import objects_of
 from seatrial.upgrade.objects.content import body_of, has_same_content

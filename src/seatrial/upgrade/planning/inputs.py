@@ -5,6 +5,7 @@ from pathlib import Path
 
 from seatrial.conversion.rules import Rules, parse_rules
 from seatrial.conversion.shapes import outline
+from seatrial.kube.asking import server_version
 from seatrial.kube.client import Client
 from seatrial.model.crd import Crd
 from seatrial.model.document import split_api_version
@@ -14,7 +15,7 @@ from seatrial.model.reading import read_file
 from seatrial.model.release import Release
 from seatrial.model.rules.upgrade import CLUSTER_DIFFERS
 from seatrial.model.text import listing
-from seatrial.sources.cluster import read_crds, server_version
+from seatrial.sources.cluster import read_crds
 from seatrial.sources.spec import Form, SourceOptions
 from seatrial.upgrade.formats.plan import ClusterIdentity, Delivery, RulesText
 from seatrial.upgrade.formats.request import Request
