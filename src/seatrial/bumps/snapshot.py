@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import posixpath
-import subprocess
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -95,11 +94,8 @@ def is_within(path: str, folder: str) -> bool:
 
 @contextlib.contextmanager
 def committed(repository: Path, commit: str, flags: Sequence[str] = ()) -> Iterator[Snapshot]:
-    listed = run("git", *flags, "ls-tree", "-r", "-z", "--full-tree", commit, doing=f"read {commit}", cwd=repository)
-    command, pipe = ["git", *flags, "cat-file", "--batch"], subprocess.PIPE
-    with subprocess.Popen(command, cwd=repository, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
-        assert process.stdin and process.stdout
-        revision, turn = git.Revision(commit, commit, process.stdin, process.stdout), threading.Lock()
+    with git.open_blobs(commit, repository, flags) as revision:
+        turn = threading.Lock()
 
         def read(path: str, blob: str) -> bytes:
             with turn:
@@ -109,16 +105,11 @@ def committed(repository: Path, commit: str, flags: Sequence[str] = ()) -> Itera
             return stored.content
 
         entries = {}
-        for line in _fields(listed):
-            description, _, path = line.partition("\t")
-            mode, _, blob = description.split()
+        for path, mode, blob in git.files_of(commit, f"read {commit}", repository, flags):
             # git stores whatever names it is given, and refuses these only in a checkout.
             if {"", ".", ".."}.isdisjoint(path.split("/")):
                 entries[path] = Entry(path, blob, partial(read, path, blob), mode)
-        try:
-            yield Snapshot(entries)
-        finally:
-            process.kill()
+        yield Snapshot(entries)
 
 
 def work_tree(top: Path, commit: str, base: Snapshot) -> Snapshot:

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from seatrial.model import limits
@@ -48,12 +49,7 @@ class Revision:
         return Stored(header[0], header[1] == "tree", content[:-1] if size <= limits.FILE_BYTES else None)
 
     def below(self, folder: Stored) -> Iterator[tuple[str, str, str]]:
-        """The path, the mode and the id of each file."""
-        listed = run("git", "ls-tree", "-r", "-z", "--full-tree", folder.id, doing=f"read git:{self._name}")
-        for entry in filter(None, listed.split(b"\0")):
-            description, _, path = entry.partition(b"\t")
-            mode, _, blob = description.decode().split()
-            yield os.fsdecode(path), mode, blob
+        return files_of(folder.id, f"read git:{self._name}")
 
 
 def current_folder() -> str:
@@ -65,8 +61,32 @@ def current_folder() -> str:
 def open_revision(name: str) -> Iterator[Revision]:
     doing = f"find the revision {name} (a shallow clone may need `git fetch`)"
     tree = run("git", "rev-parse", "--verify", "--end-of-options", f"{name}^{{tree}}", doing=doing).decode().strip()
-    command = ["git", "cat-file", "--batch", "--follow-symlinks"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with _batch(name, tree, ["cat-file", "--batch", "--follow-symlinks"]) as revision:
+        yield revision
+
+
+def open_blobs(commit: str, repository: Path, flags: Sequence[str]) -> contextlib.AbstractContextManager[Revision]:
+    """Of any repository, for reading by id. `flags` are git's own."""
+    return _batch(commit, commit, [*flags, "cat-file", "--batch"], repository)
+
+
+def files_of(
+    tree: str, doing: str, repository: Path | None = None, flags: Sequence[str] = ()
+) -> Iterator[tuple[str, str, str]]:
+    """The path, the mode and the id of each file."""
+    listed = run("git", *flags, "ls-tree", "-r", "-z", "--full-tree", tree, doing=doing, cwd=repository)
+    for entry in filter(None, listed.split(b"\0")):
+        description, _, path = entry.partition(b"\t")
+        mode, _, blob = description.decode().split()
+        yield os.fsdecode(path), mode, blob
+
+
+@contextlib.contextmanager
+def _batch(name: str, tree: str, arguments: list[str], repository: Path | None = None) -> Iterator[Revision]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        ["git", *arguments], cwd=repository, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+    ) as process:
         assert process.stdin and process.stdout
         try:
             yield Revision(name, tree, process.stdin, process.stdout)
