@@ -95,6 +95,11 @@ class Crd:
         return sorted(served, key=lambda name: name != self.storage_version)
 
     @property
+    def reading_version(self) -> str:
+        """The storage version, if it is served."""
+        return next(iter(self.served_versions), self.storage_version)
+
+    @property
     def is_live(self) -> bool:
         return self.origin.start.cluster is not None
 

@@ -62,7 +62,7 @@ def read_graph(files: dict[str, bytes]) -> Graph:
     documents = [document for name, content in files.items() for document in parse(decode(content, name), name)]
     if len(documents) != 1:
         raise InputError("spec.spicedb.updateGraph", None, f"expected one document, found {len(documents)}")
-    return validate(documents[0], Graph)  # type: ignore[type-var]
+    return validate(documents[0], Graph)
 
 
 def next_hop(channel: Channel, serving: Node | None, version: str, datastore: Datastore) -> Hop:

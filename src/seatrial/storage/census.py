@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 
 from seatrial.kube.client import Client
 from seatrial.kube.reply import ApiError
-from seatrial.kube.resources import Resource
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json
 from seatrial.model.ownership import last_applied, managed_entries, version_of
 from seatrial.model.progress import Progress
-from seatrial.storage.listing import Collection, sightings
+from seatrial.storage.listing import collection_of, sightings
 from seatrial.storage.relabelling import applies_manifest, is_ours
 
 CLIENT_SIDE_APPLY = "kubectl-client-side-apply"
@@ -52,10 +51,6 @@ async def take_census(client: Client, crd: Crd, namespace: str | None, progress:
     except ApiError as error:
         census.stored_at_removed, census.failure = error.reply.removed_version, error.reply.message
     return census
-
-
-def collection_of(client: Client, crd: Crd, namespace: str | None = None) -> Collection:
-    return Collection(client, Resource.of(crd, crd.served_versions[0]), namespace if crd.namespaced else None)
 
 
 def appliers_of(data: Json) -> Iterator[tuple[str, str]]:

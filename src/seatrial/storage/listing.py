@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from seatrial.kube.client import JSON, METADATA_LIST, METADATA_ONLY, Client
 from seatrial.kube.resources import Resource
+from seatrial.model.crd import Crd
 from seatrial.model.document import Json, metadata_of
 
 
@@ -20,6 +21,10 @@ class Collection:
     @property
     def accept(self) -> str:
         return JSON if self.whole else METADATA_ONLY
+
+
+def collection_of(client: Client, crd: Crd, namespace: str | None = None) -> Collection:
+    return Collection(client, Resource.of(crd, crd.reading_version), namespace if crd.namespaced else None)
 
 
 @dataclass(slots=True)

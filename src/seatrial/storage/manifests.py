@@ -15,9 +15,9 @@ from seatrial.model.rules import storage
 from seatrial.model.text import count
 from seatrial.sources.objects import Role, read_objects
 from seatrial.sources.spec import Form, Source, SourceOptions
-from seatrial.storage.census import appliers_of, collection_of
+from seatrial.storage.census import appliers_of
 from seatrial.storage.dependants.evidence import Evidence, Leaving
-from seatrial.storage.listing import sightings
+from seatrial.storage.listing import collection_of, sightings
 
 
 @dataclass

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from seatrial.kube.client import Client
 from seatrial.kube.reply import ApiError
 from seatrial.model.crd import Crd
-from seatrial.model.document import Json
 from seatrial.model.progress import Progress
 from seatrial.storage.admission import Admission
 from seatrial.storage.carrying import Carrier, Permissions
@@ -126,9 +125,7 @@ class Migration:
             crd = self._live.crd
             custom = CustomCarrier(self.target, self._admission, options.permissions, self._live, old_versions(crd))
             carrier: Carrier = custom
-
-            def only(metadata: Json) -> bool:
-                return any(map(custom.relabeller.is_stale, metadata.get("managedFields") or ()))
+            only = custom.relabeller.has_stale_entries
         else:
             carrier = Carrier(self.target, self._admission, options.permissions)
         carrier.settled = settled

@@ -39,6 +39,9 @@ class Relabeller:
     def is_stale(self, entry: Json) -> bool:
         return version_of(entry) not in self._staying or is_ours(entry)
 
+    def has_stale_entries(self, metadata: Json) -> bool:
+        return any(map(self.is_stale, metadata.get("managedFields") or ()))
+
     def split(self, entry: Json, version: str) -> Split:
         return self._split(orjson.dumps(entry.get("fieldsV1")), version)
 

@@ -15,9 +15,8 @@ from seatrial.model.paths import value_at
 from seatrial.model.rules.upgrade import WOULD_REVERT
 from seatrial.model.text import count
 from seatrial.storage.definitions import read_crd
-from seatrial.storage.listing import sightings
+from seatrial.storage.listing import collection_of, sightings
 from seatrial.upgrade.formats.plan import Hop
-from seatrial.upgrade.objects.passes import collection_of
 from seatrial.upgrade.operators.resources import Resources, ref_of
 
 CRDS, OPERATOR, OBJECTS = "CRD", "object of the operator", "object"

@@ -10,7 +10,7 @@ from seatrial.model.findings import Severity
 from seatrial.model.rules.upgrade import EDIT_BLOCKS_ROLLBACK, LEFT_BEHIND
 from seatrial.model.text import count, listing
 from seatrial.storage.definitions import as_crd, read_crd
-from seatrial.storage.listing import estimate_count
+from seatrial.storage.listing import collection_of, estimate_count
 from seatrial.upgrade.execution.definitions import unknown_definitions
 from seatrial.upgrade.execution.digests import portable
 from seatrial.upgrade.execution.edits import refused_by_old, survey
@@ -26,7 +26,7 @@ from seatrial.upgrade.halting import HaltError, halt_on
 from seatrial.upgrade.objects import bridge
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.moving import Mover
-from seatrial.upgrade.objects.passes import Passes, collection_of
+from seatrial.upgrade.objects.passes import Passes
 from seatrial.upgrade.objects.restoring import Restorer, WayBack
 from seatrial.upgrade.objects.storing import Storer
 from seatrial.upgrade.operators.resources import Resources

@@ -65,10 +65,8 @@ class Definitions:
     async def put(self, key: str, wanted: Json, saved: Mapping[str, Json], is_exact: bool = False) -> None:
         """`key` names the definition in the journal. `saved` holds the CRDs as they were when the hop began."""
         name = wanted["metadata"]["name"]
-        last = [one for one in self._journal.events if one["event"] in ("crd", "installed") and one["name"] == name][
-            -1:
-        ]
-        if [(one["event"], one["key"]) for one in last] == [("installed", key)] and await self.has(name, key):
+        own = [one for one in self._journal.events if one["event"] in ("crd", "installed") and one["name"] == name]
+        if own and (own[-1]["event"], own[-1]["key"]) == ("installed", key) and await self.has(name, key):
             return
 
         def announce(crd: Crd) -> None:

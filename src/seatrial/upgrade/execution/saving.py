@@ -11,7 +11,6 @@ from seatrial.model.document import Json
 from seatrial.storage.listing import key_of
 from seatrial.upgrade.execution.run import Run
 from seatrial.upgrade.formats.vault import FIRST, SNAPSHOT
-from seatrial.upgrade.objects.content import reading_version
 from seatrial.upgrade.objects.history import History
 
 
@@ -30,7 +29,7 @@ class Start:
 
 async def objects_of(client: Client, crd: Crd, version: str | None = None) -> AsyncIterator[Json]:
     if crd.served_versions:
-        async for data in client.items(Resource.of(crd, version or reading_version(crd)).path()):
+        async for data in client.items(Resource.of(crd, version or crd.reading_version).path()):
             yield data
 
 

@@ -13,7 +13,7 @@ from seatrial.storage.editing import Editor
 from seatrial.upgrade.execution.run import Run
 from seatrial.upgrade.execution.saving import objects_of
 from seatrial.upgrade.halting import about, halt_on
-from seatrial.upgrade.objects.content import body_of, reading_version, with_body
+from seatrial.upgrade.objects.content import body_of, with_body
 from seatrial.upgrade.objects.copying import namesake, original_of
 from seatrial.upgrade.objects.passes import visit
 from seatrial.upgrade.objects.reshaping import Reshaper, is_marked
@@ -63,7 +63,7 @@ async def _edit(crd: Crd, way: WayBack, wanted: Json, editor: Editor) -> None:
     reshaper = Reshaper(crd, way.history.vault, f"{way.history.restored}-original")
     if is_marked(editor.sighting.metadata):
         await reshaper.finish(editor)
-    view = await editor.view(reading_version(crd))
+    view = await editor.view(crd.reading_version)
     if not same(body_of(view), body_of(wanted)):
         await way.history.keep(crd.name, view)
         await reshaper.reshape(editor, with_body(view, wanted), managed_entries(view))
@@ -81,7 +81,7 @@ async def _delete(resources: Resources, goal: Crd, copy: Json, has_collector: bo
     await resources.edit(ref, unfinalized)
     options = {"preconditions": {"uid": copy["metadata"]["uid"]}}
     policy = {"propagationPolicy": "Orphan" if has_collector else "Background"}
-    path = Resource.of(goal, reading_version(goal)).path(ref.namespace, ref.name)
+    path = Resource.of(goal, goal.reading_version).path(ref.namespace, ref.name)
     reply = await resources.client.request("DELETE", path, options | policy, idempotent=True)
     if reply.status != 404:
         reply.require(f"delete the copy {ref}")

@@ -7,7 +7,6 @@ from seatrial.model.crd import Crd
 from seatrial.model.document import Json, mapping
 from seatrial.sandbox.mirror import without_descriptions
 from seatrial.schema import nodes
-from seatrial.upgrade.objects.content import reading_version
 
 ANNOTATION = "seatrial.dev/bridge"
 
@@ -35,7 +34,7 @@ def bridge_between(old: Crd, new: Crd, storage: str) -> Json:
     A default or a check stays only where all versions agree on it. The annotation makes it plain that no release
     ships this CRD.
     """
-    hubs = {reading_version(old), reading_version(new), storage}
+    hubs = {old.reading_version, new.reading_version, storage}
     # Behind a webhook, the other versions have shapes of their own, and their clients would misread the objects.
     sides = [(crd, [name for name in crd.versions if name in hubs or not crd.has_webhook]) for crd in (old, new)]
     schemas = [without_descriptions(crd.schema(name)) for crd, names in sides for name in names]

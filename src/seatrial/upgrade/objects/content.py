@@ -38,11 +38,6 @@ def has_same_content(first: Json, second: Json) -> bool:
     return all(same(part(first), part(second)) for part in (body_of, status_of, marks_of))
 
 
-def reading_version(crd: Crd) -> str:
-    """The storage version, if it is served."""
-    return next(iter(crd.served_versions), crd.storage_version)
-
-
 class Form:
     """One version of one CRD, as far as it decides what an object can hold."""
 

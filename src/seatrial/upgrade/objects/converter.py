@@ -18,7 +18,7 @@ from seatrial.model.ownership import LAST_APPLIED, last_applied, managed_entries
 from seatrial.model.paths import FieldPath, overlaps
 from seatrial.storage.listing import key_of
 from seatrial.storage.shapes import is_default, schema_at, uses_of
-from seatrial.upgrade.objects.content import Form, reading_version
+from seatrial.upgrade.objects.content import Form
 
 _LAST_APPLIED = ("metadata", "annotations", LAST_APPLIED)
 
@@ -34,8 +34,8 @@ class Converter:
         by_webhook: bool,
     ) -> None:
         """`by_webhook` leaves the change of version to the new CRD, so both forms are at the old version."""
-        self.old = Form(old, reading_version(old))
-        self.new = Form(new, self.old.version if by_webhook else reading_version(new))
+        self.old = Form(old, old.reading_version)
+        self.new = Form(new, self.old.version if by_webhook else new.reading_version)
         self._rules, self._every_rule, self._dropped = steps, every_rule, dropped
         self.by_webhook = by_webhook
         self.may_reshape = bool(dropped) or any(rule.steps for rule in steps)

@@ -12,14 +12,14 @@ from seatrial.model.document import Json, mapping
 from seatrial.model.ownership import managed_entries
 from seatrial.model.rules.upgrade import STEP_FAILED
 from seatrial.storage.editing import MANAGER, Editor
-from seatrial.storage.listing import sightings
+from seatrial.storage.listing import collection_of, sightings
 from seatrial.storage.relabelling import is_ours, setting
 from seatrial.upgrade.halting import HaltError, about, refusal
-from seatrial.upgrade.objects.content import body_of, reading_version
+from seatrial.upgrade.objects.content import body_of
 from seatrial.upgrade.objects.converter import Converter
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.ownership import Lineage
-from seatrial.upgrade.objects.passes import collection_of, visit
+from seatrial.upgrade.objects.passes import visit
 from seatrial.upgrade.objects.reshaping import Reshaper, is_marked
 
 # Holds the original's uid.
@@ -32,7 +32,7 @@ def original_of(metadata: Json) -> str | None:
 
 async def namesake(client: Client, crd: Crd, metadata: Json) -> Json | None:
     namespace = metadata.get("namespace") if crd.namespaced else None
-    reply = await client.request("GET", Resource.of(crd, reading_version(crd)).path(namespace, metadata["name"]))
+    reply = await client.request("GET", Resource.of(crd, crd.reading_version).path(namespace, metadata["name"]))
     return None if reply.status == 404 else reply.require(f"read the {crd.kind} {metadata['name']}")
 
 
@@ -108,7 +108,7 @@ async def relink_copies(client: Client, goals: Sequence[Crd]) -> None:
     copies: dict[str, Json] = {}
     owned: list[tuple[Crd, Json]] = []
     for crd in goals:
-        identity = {"apiVersion": f"{crd.group}/{reading_version(crd)}", "kind": crd.kind}
+        identity = {"apiVersion": f"{crd.group}/{crd.reading_version}", "kind": crd.kind}
         async for one in sightings(collection_of(client, crd)):
             if original := original_of(one.metadata):
                 copies[original] = identity | {"uid": one.metadata["uid"]}
@@ -126,4 +126,4 @@ async def relink_copies(client: Client, goals: Sequence[Crd]) -> None:
             )
 
     for crd, metadata in owned:
-        await visit(client, crd, {"metadata": metadata}, partial(relink, reading_version(crd)))
+        await visit(client, crd, {"metadata": metadata}, partial(relink, crd.reading_version))

@@ -14,7 +14,6 @@ from seatrial.model.crd import Crd
 from seatrial.model.document import Json, mapping
 from seatrial.model.text import shorten
 from seatrial.storage.listing import key_of
-from seatrial.upgrade.objects.content import reading_version
 
 READ_ONE_BY_ONE = 20
 _SHORTEST_PAUSE = 0.2
@@ -32,7 +31,7 @@ class Health:
         self._programs = {kind: Program(source) for kind, source in expressions.items()}
 
     def can_judge(self, crd: Crd) -> bool:
-        schema = crd.schema(reading_version(crd))
+        schema = crd.schema(crd.reading_version)
         return "status" in mapping(schema.get("properties")) or bool(schema.get("x-kubernetes-preserve-unknown-fields"))
 
     def ailment(self, data: Json) -> Ailment | None:
@@ -104,7 +103,7 @@ async def _ailments(
 
 
 async def read_some(client: Client, crd: Crd, keys: Collection[str]) -> AsyncIterator[Json]:
-    resource = Resource.of(crd, reading_version(crd))
+    resource = Resource.of(crd, crd.reading_version)
     if len(keys) > READ_ONE_BY_ONE:
         async for data in client.items(resource.path()):
             if key_of(data["metadata"]) in keys:

@@ -8,7 +8,7 @@ from seatrial.model.rules.upgrade import STEP_FAILED
 from seatrial.storage.editing import Editor
 from seatrial.storage.relabelling import applies_manifest
 from seatrial.upgrade.halting import HaltError, about
-from seatrial.upgrade.objects.content import body_of, has_same_content, reading_version
+from seatrial.upgrade.objects.content import body_of, has_same_content
 from seatrial.upgrade.objects.converter import Converter
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.ownership import Lineage
@@ -21,7 +21,7 @@ class Mover:
 
     def __init__(self, storer: Storer, history: History, converter: Converter | None = None) -> None:
         self.crd, self.storer, self._history, self._converter = storer.crd, storer, history, converter
-        self._version = reading_version(self.crd)
+        self._version = self.crd.reading_version
         self._reshaper = Reshaper(self.crd, history.vault, history.converted)
 
     @property

@@ -4,18 +4,16 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Protocol
 
 from seatrial.kube.client import Client
-from seatrial.kube.resources import Resource
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json
 from seatrial.model.findings import Finding
 from seatrial.model.progress import Progress
 from seatrial.model.rules.upgrade import STEP_FAILED
 from seatrial.storage.editing import Editor
-from seatrial.storage.listing import Collection, Sighting, sightings
+from seatrial.storage.listing import Sighting, collection_of, sightings
 from seatrial.storage.pacing import Limits
 from seatrial.storage.rewrite import Cause, Missed, rewrite
 from seatrial.upgrade.halting import HaltError, about, refusal
-from seatrial.upgrade.objects.content import reading_version
 
 _CONTENDED = "Other writers changed it again before each of many attempts."
 
@@ -83,15 +81,11 @@ class Passes:
         return bool(self._left)
 
 
-def collection_of(client: Client, crd: Crd) -> Collection:
-    return Collection(client, Resource.of(crd, reading_version(crd)))
-
-
 async def visit(client: Client, crd: Crd, data: Json, transform: Callable[[Editor], Awaitable[object]]) -> None:
     """Of one object, which was read at the CRD's reading version."""
 
     async def only() -> AsyncGenerator[Sighting]:
-        yield Sighting(data["metadata"], {reading_version(crd): data})
+        yield Sighting(data["metadata"], {crd.reading_version: data})
 
     def record(sighting: Sighting, result: object) -> None:
         if isinstance(result, Missed):

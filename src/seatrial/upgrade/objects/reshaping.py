@@ -13,7 +13,7 @@ from seatrial.model.rules.upgrade import STEP_FAILED
 from seatrial.storage.editing import Editor
 from seatrial.upgrade.formats.vault import Vault
 from seatrial.upgrade.halting import HaltError, about, refusal
-from seatrial.upgrade.objects.content import body_of, marks_of, reading_version, status_of
+from seatrial.upgrade.objects.content import body_of, marks_of, status_of
 from seatrial.upgrade.objects.ownership import handed_back
 
 MARK = "seatrial.dev/rewriting"
@@ -28,7 +28,7 @@ class Reshaper:
     def __init__(self, crd: Crd, vault: Vault, shelf: str) -> None:
         """`shelf` gets a line for each object whose content was written."""
         self._crd, self._vault, self._shelf = crd, vault, shelf
-        self._version = reading_version(crd)
+        self._version = crd.reading_version
         self._writes_status_apart = "status" in crd.subresources(self._version)
 
     async def reshape(self, editor: Editor, wanted: Json, entries: list[Json], subject: Json | None = None) -> bool:

@@ -11,7 +11,7 @@ from seatrial.model.paths import FieldPath
 from seatrial.model.rules.upgrade import EDIT_BLOCKS_ROLLBACK
 from seatrial.storage.editing import Editor
 from seatrial.upgrade.halting import about, halt_on
-from seatrial.upgrade.objects.content import has_same_content, reading_version, with_body, with_status
+from seatrial.upgrade.objects.content import has_same_content, with_body, with_status
 from seatrial.upgrade.objects.converter import Converter
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.ownership import Lineage, as_originally
@@ -74,7 +74,7 @@ class WayBack:
 class Restorer:
     def __init__(self, storer: Storer, way: WayBack) -> None:
         self.crd, self.storer, self._way = storer.crd, storer, way
-        self._version = reading_version(self.crd)
+        self._version = self.crd.reading_version
         self._reshaper = Reshaper(self.crd, way.history.vault, way.history.restored)
         self.listed_versions = [self._version]
 

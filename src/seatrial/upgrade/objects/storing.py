@@ -5,7 +5,6 @@ from pathlib import Path
 
 from seatrial.kube.client import Client
 from seatrial.model.crd import Crd
-from seatrial.model.document import Json
 from seatrial.model.rules.upgrade import STEP_FAILED
 from seatrial.storage.admission import Admission
 from seatrial.storage.carrying import Permissions
@@ -29,9 +28,7 @@ class Storer:
         self._allows_loss = allows_loss
         self.carrier = CustomCarrier(Target.of(crd), admission, permissions, self.live, leaving)
         self._losses = LossFinder(crd, self.carrier.relabeller)
-
-    def has_stale_entries(self, metadata: Json) -> bool:
-        return any(map(self.carrier.relabeller.is_stale, metadata.get("managedFields") or ()))
+        self.has_stale_entries = self.carrier.relabeller.has_stale_entries
 
     async def store(self, editor: Editor) -> bool:
         outcome = await self.carrier(editor)

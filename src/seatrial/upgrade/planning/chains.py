@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from seatrial.conversion.rules import ObjectType, Rule, Rules
 from seatrial.model.crd import Crd
 from seatrial.model.document import Location
-from seatrial.upgrade.objects.content import reading_version
 
 
 @dataclass(frozen=True)
@@ -22,15 +21,15 @@ def type_at(crd: Crd, version: str) -> ObjectType:
 
 def chain_for(old: Crd, release: Mapping[str, Crd], rules: Rules, is_last: bool) -> Chain:
     """A rule that keeps the type is for the last release, unless objects leave that type on the way."""
-    new, start = release.get(old.name), type_at(old, reading_version(old))
+    new, start = release.get(old.name), type_at(old, old.reading_version)
     whole = rules.chain(start)
     if new is None:
-        goals = {type_at(crd, reading_version(crd)): crd for crd in release.values()}
+        goals = {type_at(crd, crd.reading_version): crd for crd in release.values()}
         ends = [position for position, rule in enumerate(whole) if rule.target in goals]
         return Chain(whole[: ends[-1] + 1], copies_to=goals[whole[ends[-1]].target]) if ends else Chain([])
     if new.has_webhook and new.storage_version != old.storage_version and old.storage_version in new.served_versions:
         return Chain([], by_webhook=True)
-    goal = type_at(new, reading_version(new))
+    goal = type_at(new, new.reading_version)
     onward = next((position + 1 for position, rule in enumerate(whole) if rule.source != goal == rule.target), 0)
     # Where no rule leads there, objects change only the name of their version.
     leaving = whole[:onward] or ([] if start == goal else _in_place(rules, start))
@@ -50,7 +49,7 @@ def rules_to_judge_by(
         goal = chain.copies_to or new.get(name)
         if goal is None or chain.by_webhook:
             continue
-        end = type_at(goal, reading_version(goal))
+        end = type_at(goal, goal.reading_version)
         chosen |= {(rule.source, rule.target): rule for rule in chain.rules}
         for version in old[name].versions:
             start = type_at(old[name], version)

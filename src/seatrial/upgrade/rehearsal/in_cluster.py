@@ -8,13 +8,12 @@ from seatrial.model.crd import API_VERSION, KIND, Crd
 from seatrial.model.document import Json, mapping
 from seatrial.model.errors import SeatrialError
 from seatrial.storage.definitions import read_crd
-from seatrial.storage.listing import estimate_count, sightings
+from seatrial.storage.listing import collection_of, estimate_count, sightings
 from seatrial.upgrade.execution.digests import authority_of, portable, with_authority
 from seatrial.upgrade.execution.installing import install
 from seatrial.upgrade.formats.plan import Hop, Ref
 from seatrial.upgrade.halting import HaltError
 from seatrial.upgrade.objects.bridge import anything_goes
-from seatrial.upgrade.objects.passes import collection_of
 from seatrial.upgrade.operators.choosing import operators_for
 from seatrial.upgrade.operators.deployed import Deployed, Setting
 from seatrial.upgrade.operators.helm import HelmRelease

@@ -1,0 +1,118 @@
+"""Sets up the stage that the Upgrade file asks for, and runs the search for an order on it."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial.kube.client import Client
+from seatrial.kube.durations import parse_duration
+from seatrial.kube.kubeconfig import connect
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.progress import Progress
+from seatrial.model.text import count
+from seatrial.sandbox.binaries import find_binaries, parse_minor
+from seatrial.sandbox.relay import Webhook
+from seatrial.upgrade.formats.plan import Plan
+from seatrial.upgrade.formats.request import Request
+from seatrial.upgrade.objects.health import Health
+from seatrial.upgrade.operators.deployed import Setting
+from seatrial.upgrade.operators.resources import Resources, is_secret, ref_of
+from seatrial.upgrade.operators.scrubbing import Scrubber
+from seatrial.upgrade.planning.inputs import Inputs, identify
+from seatrial.upgrade.rehearsal.in_cluster import ClusterStage
+from seatrial.upgrade.rehearsal.in_sandbox import SandboxStage
+from seatrial.upgrade.rehearsal.kits import installed_kit, kit_of, named_objects
+from seatrial.upgrade.rehearsal.searching import Search
+from seatrial.upgrade.rehearsal.stage import Stage
+from seatrial.upgrade.rehearsal.watching import Watch
+
+
+@dataclass(frozen=True)
+class Staging:
+    request: Request
+    inputs: Inputs
+    # Of the cluster that is to be upgraded.
+    client: Client
+    kubeconfig: str | None
+    webhook: Webhook | None
+    ask: Callable[[str], Awaitable[None]]
+    scratch: Path
+    progress: Progress
+
+    async def run(self, search: Search) -> bool:
+        spec, inputs, folder = self.request.spec, self.inputs, self.request.path.parent
+        rehearsal, health = spec.rehearsal, Health(spec.reconciled)
+        binaries = await find_binaries(parse_minor(inputs.cluster.kubernetes), self.progress)
+        scrubber = Scrubber.of(*(one.materials for one in (*inputs.shipments, *filter(None, [inputs.before]))))
+        failing = {
+            one["metadata"]["uid"]
+            for one in inputs.stock.everything()
+            if (ill := health.ailment(one)) and ill.is_reported
+        }
+
+        def watch(stage: Stage) -> Watch:
+            timeout = parse_duration(rehearsal.timeout) if rehearsal and rehearsal.timeout else stage.usual_timeout
+            return Watch(
+                stage, health, timeout, rehearsal.passive if rehearsal else (), failing, scrubber, self.progress
+            )
+
+        async with contextlib.AsyncExitStack() as stack:
+            plain = watch(await stack.enter_async_context(SandboxStage(binaries, [], folder, self.webhook)))
+            if rehearsal is None:
+                return await search.run(None, plain)
+            stage: Stage
+            if rehearsal.operator:
+                commands = self.request.commands
+                scrubber.add_settings([command.env for command in commands])
+                await self.ask(_consent("on this machine, as you"))
+                stage = await stack.enter_async_context(SandboxStage(binaries, commands, folder, self.webhook))
+            else:
+                stage = await self._cluster_stage(stack, search.plan, scrubber)
+            stage.named = await named_objects(Resources(self.client), self.request)
+            for secret in (data for data in stage.named if is_secret(ref_of(data))):
+                scrubber.add_secret(secret)
+            unjudged = [
+                crd
+                for name, crd in inputs.live.crds.items()
+                if inputs.stock.counts.get(name) and not watch(stage).judges(crd)
+            ]
+            search.unverified += [
+                f"what the operator makes of {crd.kind} objects, which get no status" for crd in unjudged
+            ]
+            search.unverified += [f"{count(len(failing), 'object')} that the operator does not reconcile today"] * bool(
+                failing
+            )
+            return await search.run(watch(stage), plain)
+
+    async def _cluster_stage(self, stack: contextlib.AsyncExitStack, plan: Plan, scrubber: Scrubber) -> Stage:
+        request, inputs = self.request, self.inputs
+        assert request.spec.rehearsal
+        cluster = ClusterOptions(self.kubeconfig, request.spec.rehearsal.context)
+        client = await stack.enter_async_context(Client(connect(cluster)))
+        if (await identify(client)).uid == inputs.cluster.uid:
+            raise request.mistake("this is the cluster to be upgraded; name a disposable one", "rehearsal", "context")
+        deliveries = [one for one in inputs.deliveries if one and one.by != "hand"]
+        if len(deliveries) < len(inputs.deliveries):
+            cause = "a release has no operator to install; give commands in rehearsal.operator, or leave rehearsal out"
+            raise request.mistake(cause, "rehearsal", "context")
+        secrets = {name.partition("/")[2] for name in request.spec.rehearsal.secrets}
+        first = await installed_kit(
+            Resources(self.client), deliveries[0], inputs.before, inputs.installed, secrets, self.scratch / "installed"
+        )
+        kits = [first, *map(kit_of, deliveries, inputs.shipments)]
+        for secret in (data for one in inputs.shipments for data in one.manifests if is_secret(ref_of(data))):
+            scrubber.add_secret(secret)
+        crds = [{route.crd: plan.crds[route.old] for route in plan.hops[0].routes if route.old}]
+        crds += [{route.crd: plan.crds[route.new] for route in hop.routes if route.new} for hop in plan.hops]
+        await self.ask(_consent(f"in cluster {client.connection.name}, in place of any that is there"))
+        return await stack.enter_async_context(
+            ClusterStage(Setting(client, cluster, self.progress, self.ask), kits, crds)
+        )
+
+
+def _consent(place: str) -> str:
+    return (
+        f"The rehearsal will run each release's operator {place}. It gets copies of your objects, can reach the "
+        "network, and may act on what they describe."
+    )
