@@ -15,7 +15,7 @@ from seatrial.model.document import Json, mapping
 
 ALLOW, DENY = "EFFECT_ALLOW", "EFFECT_DENY"
 _PLAIN = {ALLOW: Answer(ALLOW, allows=True), DENY: Answer(DENY)}
-_BATCH = 50
+CONCURRENCY, _BATCH = 8, 50
 # How far ahead to look for requests of the same principal.
 _WINDOW = 2000
 _KEYS = {"principal", "resource", "resources", "action", "actions", "auxData", "expect"}

@@ -27,6 +27,9 @@ class Service(Protocol):
 
 
 class Engine(Protocol):
+    # How many calls to have in flight, unless the user says. The more a call carries, the fewer.
+    CONCURRENCY: int
+
     def read(self, file: RequestFile) -> Iterator[Entry]: ...
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Sequence[Request]]:

@@ -15,6 +15,7 @@ from seatrial.authz.files import Record, RequestFile
 from seatrial.authz.http import CallError, Http, http
 from seatrial.model.document import Json
 
+CONCURRENCY = 16
 _KEYS = frozenset({"path", "input", "expect"})
 _REMARKS = frozenset({"name", "description", "comment"})
 _LOG_KEYS = frozenset({"decision_id", "result", "labels", "timestamp", "erased", "masked"})

@@ -18,7 +18,7 @@ from seatrial.authz.engine import Endpoint
 from seatrial.authz.files import RequestFile
 from seatrial.authz.http import base_url
 
-_BATCH = 500
+CONCURRENCY, _BATCH = 4, 500
 _SILENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _IS_UNKNOWN_NAME = re.compile(r"(object definition|relation/permission) `[^`]*` not found").search
 _ANSWERS = {

@@ -1,7 +1,7 @@
 """The objects that run a revision. Pure."""
 
 from seatrial.model.document import Json
-from seatrial.operator.engines.pods import PORTS
+from seatrial.operator.engines import ports_of
 from seatrial.operator.engines.spicedb import ALLOWED_MIGRATIONS, job_label, scratch_name
 from seatrial.operator.errors import BlockedError
 from seatrial.operator.names import PODS_LABEL, REVISION
@@ -54,7 +54,7 @@ def migration_account(service: str, revision: Revision) -> list[Json]:
 def service(name: str, engine: str, deployment: str | None, adopted: Adopted | None) -> Json:
     selector = {PODS_LABEL: deployment} if deployment else NO_PODS
     if adopted is None:
-        ports = [{"name": key, "port": port, "targetPort": port} for key, port in PORTS[engine].items()]
+        ports = [{"name": key, "port": port, "targetPort": port} for key, port in ports_of(engine).items()]
         return named("Service", name, spec={"selector": selector, "ports": ports})
     ports = [port | {"targetPort": engine_port(port, adopted, engine)} for port in adopted.spec["ports"]]
     return named("Service", name, spec=adopted.spec | {"selector": selector, "ports": ports})
@@ -62,7 +62,7 @@ def service(name: str, engine: str, deployment: str | None, adopted: Adopted | N
 
 def engine_port(port: Json, adopted: Adopted, engine: str) -> int:
     """Where a port of an adopted Service leads from now on. Clients keep its number and its name."""
-    ports = PORTS[engine]
+    ports = ports_of(engine)
     if len(ports) == 1 or len(adopted.spec["ports"]) == 1:
         fallback: int | None = next(iter(ports.values()))
     else:

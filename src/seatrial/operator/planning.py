@@ -10,8 +10,8 @@ from seatrial.authz.files import in_memory
 from seatrial.model.errors import InputError
 from seatrial.model.limits import MIB
 from seatrial.operator import update_graph
-from seatrial.operator.engines import cerbos, opa, spicedb
-from seatrial.operator.engines.pods import PORTS, Workload, image_of, is_pinned
+from seatrial.operator.engines import module_of, ports_of, spicedb
+from seatrial.operator.engines.pods import Workload, image_of, is_pinned
 from seatrial.operator.errors import RefusedError
 from seatrial.operator.names import short
 from seatrial.operator.revision import REVISION_FORMAT, Copy, Revision
@@ -64,7 +64,7 @@ def plan(situation: Situation) -> Plan:
 def _plan_stateless(situation: Situation) -> Plan:
     sources, (namespace, service, _) = situation.sources, situation.identity
     spec = sources.spec
-    engine: Any = {"opa": opa, "cerbos": cerbos}[spec.engine]
+    engine = module_of(spec.engine)
     workload = Workload(service, namespace, sources, image_of(spec, engine.IMAGE, f":{spec.version}"))
     container = engine.container(workload)
     name = _deployment_name(situation, workload, workload.template("", "", container))
@@ -146,7 +146,7 @@ def _revision(workload: Workload, name: str, requests: Files, secrets: list[str]
         engine=spec.engine,
         deployment=name,
         files=files_digest(workload.files),
-        port=next(iter(PORTS[spec.engine].values())),
+        port=next(iter(ports_of(spec.engine).values())),
         request_files=sorted(requests),
         server_name=(spec.tls.server_name or f"{workload.service}.{workload.namespace}.svc") if spec.tls else "",
         secrets=workload.secrets + secrets,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from seatrial.authz import EngineName
 from seatrial.model.document import Json
 from seatrial.model.user_files import Strict
 
@@ -110,7 +111,7 @@ class Spec(_Part):
             "(self.engine == 'spicedb') == has(self.spicedb)", "the engine spicedb, and no other, needs spec.spicedb"
         )
     )
-    engine: Literal["opa", "cerbos", "spicedb"] = Field(json_schema_extra=_UNCHANGING)
+    engine: EngineName = Field(json_schema_extra=_UNCHANGING)
     version: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=128)
     image: str | None = Field(None, pattern=r"^\S+$")
     """The version is its tag, unless it has a tag or a digest. Its entrypoint is the engine."""

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from seatrial.authz import ENGINES
 from seatrial.cli.options import (
     FILE,
     bundle,
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from seatrial.authz.engine import Endpoint
 
 _TOKEN_VARIABLE = "SEATRIAL_AUTHZ_TOKEN"
-# A call to SpiceDB carries hundreds of checks, and one to OPA a single request.
-_CONCURRENCY = {"opa": 16, "cerbos": 8, "spicedb": 4}
 
 _fleet_options = bundle(
     "cluster",
@@ -37,7 +36,7 @@ def authz() -> None:
 
 
 @authz.command()
-@click.option("--engine", type=click.Choice(list(_CONCURRENCY)), required=True)
+@click.option("--engine", type=click.Choice(ENGINES), required=True)
 @click.option("--baseline", metavar="URL", required=True, help="The service as it is.")
 @click.option("--candidate", metavar="URL", required=True, help="The service as it will be.")
 @click.option(
@@ -95,7 +94,7 @@ def compare(
                 new.snapshot = old.snapshot
             with drawn_progress() as progress:
                 progress.stage("Comparing", unit="requests")
-                calls = concurrency or _CONCURRENCY[engine]
+                calls = concurrency or module.CONCURRENCY
                 return await comparing.compare(module, old, new, read_all(module, files), calls, progress)
 
     result = report(module, run_async(work()))

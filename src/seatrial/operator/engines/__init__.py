@@ -1,1 +1,13 @@
-"""How each engine runs in a pod. One module for each."""
+"""How each engine runs in a pod. Its module has an IMAGE, PORTS and, unless it keeps state, `container(workload)`."""
+
+import importlib
+from types import ModuleType
+
+
+def module_of(engine: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{engine}")
+
+
+def ports_of(engine: str) -> dict[str, int]:
+    """Those of its Service, by name. The operator asks on the first."""
+    return dict(module_of(engine).PORTS)

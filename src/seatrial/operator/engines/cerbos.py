@@ -6,6 +6,7 @@ from seatrial.operator.engines import pods
 from seatrial.operator.engines.pods import IS_OURS, MOUNT, POLICY, POLLS, Workload
 
 IMAGE = "ghcr.io/cerbos/cerbos"
+PORTS = {"http": 3592, "grpc": 3593}
 _FLAGS = {r"hub-bundle|hub\.(deployment|playground)-id": POLLS, "config": IS_OURS}
 _SETTINGS = {r"storage|server\.adminAPI": POLLS, r"server\.(grpcListenAddr|httpListenAddr|tls)": IS_OURS}
 

@@ -6,6 +6,7 @@ from seatrial.operator.engines import pods
 from seatrial.operator.engines.pods import IS_OURS, MOUNT, POLICY, POLLS, Workload
 
 IMAGE = "openpolicyagent/opa"
+PORTS = {"http": 8181}
 _FLAGS = {
     "watch": POLLS,
     "addr|authorization|bundle|config-file|diagnostic-addr|server|tls-cert-file|tls-private-key-file": IS_OURS,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY, SPREAD
 from seatrial.model.document import Json
+from seatrial.operator.engines import ports_of
 from seatrial.operator.errors import RefusedError
 from seatrial.operator.names import PODS_LABEL, SERVICE_LABEL
 from seatrial.operator.revision import AUTHORITY, CERTIFICATE, TOKEN
@@ -14,8 +15,6 @@ from seatrial.operator.spec import Spec
 
 MOUNT = "/etc/seatrial"
 POLICY, TLS_CERTIFICATE, TLS_KEY = f"{MOUNT}/policy", f"{MOUNT}/tls/tls.crt", f"{MOUNT}/tls/tls.key"
-# The ports of each engine's Service. The operator asks on the first.
-PORTS = {"opa": {"http": 8181}, "cerbos": {"http": 3592, "grpc": 3593}, "spicedb": {"grpc": 50051, "http": 8443}}
 POLLS = "could change policy without a comparison"
 IS_OURS = "is set by the operator"
 _FLAG = re.compile(r"--([a-z0-9][\w.-]*)(?:=(.*))?", re.DOTALL).fullmatch
@@ -108,7 +107,7 @@ class Workload:
 
     def server(self, args: list[str], probe: Json) -> Json:
         """The container of an engine that serves."""
-        ports = PORTS[self.spec.engine]
+        ports = ports_of(self.spec.engine)
         check = probe | {"timeoutSeconds": 5}
         return {
             "args": args,

@@ -14,6 +14,7 @@ from seatrial.operator.spec import SpiceDb
 from seatrial.operator.update_graph import Node
 
 IMAGE = "ghcr.io/authzed/spicedb"
+PORTS = {"grpc": 50051, "http": 8443}
 # Keys of a ConfigMap that is read whenever a container starts, so that changing it restarts nothing.
 ALLOWED_MIGRATIONS = tuple(f"ALLOWED_MIGRATION_{slot}" for slot in range(1, 5))
 _FIRST_WITH_ALLOWED_MIGRATIONS = (1, 39)
