@@ -92,6 +92,14 @@ def test_objects_left_at_an_even_older_version_are_rewritten_first(world):
     assert world.try_apply("w1", {"size": 5}, NEW).ok
 
 
+def test_there_is_no_plan_for_an_object_that_gets_stuck_though_an_old_stored_version_hides_that(world):
+    world.install(world.crd({OLD: SIZED, NEW: SIZED}, storage=OLD), sizes=[1])
+    world.install(world.crd({OLD: SIZED, NEW: SIZED}), sizes=[])
+    growing = SIZED | {"x-kubernetes-validations": [{"rule": "self.size > oldSelf.size"}]}
+    result = world.describe(world.crd({NEW: growing}), steps=None, bridge=False).run("plan")
+    assert errors(result) == {("object-stuck", "w1", "spec"), ("object-apply-fails", "w1", "spec")}
+
+
 def test_each_release_in_via_is_passed_through_and_back(world):
     world.install()
     both = obj(size=INTEGER, replicas=INTEGER, note=STRING)

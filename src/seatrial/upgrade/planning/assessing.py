@@ -9,6 +9,7 @@ from seatrial.conversion.rules import Rules
 from seatrial.model.crd import Crd
 from seatrial.model.document import Document, Json, Origin
 from seatrial.model.findings import Finding, Severity
+from seatrial.model.ownership import managed_entries, version_of
 from seatrial.model.progress import Progress
 from seatrial.model.release import Release
 from seatrial.model.rules import crds as of_crds
@@ -35,10 +36,12 @@ async def assess(
     webhook: Webhook | None,
     progress: Progress,
 ) -> list[Finding]:
+    old = replace(old, crds={name: _trimmed(crd, new.crds.get(name)) for name, crd in old.crds.items()})
+
     async def objects() -> AsyncGenerator[Found]:
         for name, crd in old.crds.items():
             for data in stock.of(name):
-                for found in sights_of(Document(data, where), crd):
+                for found in sights_of(Document(_relabelled(data, new.crds.get(name)), where), crd):
                     yield found
             for data in stock.of(name, views=True):
                 yield Found(Document(data, where), crd, Role.OWNER_VIEW)
@@ -62,6 +65,22 @@ async def assess(
                     if (name, key, one.path) not in known
                 )
     return findings
+
+
+def _trimmed(old: Crd, new: Crd | None) -> Crd:
+    """As the plan's first step leaves it. Of a CRD whose update is refused, `check` cannot judge stored objects."""
+    kept = [one for one in old.stored_versions if one == old.storage_version or not new or one in new.versions]
+    if kept == list(old.stored_versions):
+        return old
+    return replace(old, data=old.data | {"status": old.data["status"] | {"storedVersions": kept}})
+
+
+def _relabelled(data: Json, new: Crd | None) -> Json:
+    """As it is by the time that a version goes: no field manager names that version."""
+    if not (new and (entries := managed_entries(data))):
+        return data
+    entries = [one if version_of(one) in new.versions else one | {"apiVersion": data["apiVersion"]} for one in entries]
+    return data | {"metadata": data["metadata"] | {"managedFields": entries}}
 
 
 def _is_handled(finding: Finding, chains: Mapping[str, Chain], kept: Collection[str]) -> bool:
