@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 from seatrial.upgrade.execution.waves import divide, rank
 from seatrial.upgrade.formats.request import Waves
@@ -75,6 +76,29 @@ def test_a_write_at_a_version_that_is_about_to_go_costs_no_value_and_no_ownershi
         written = world.patch("w1", {"metadata": {"labels": {command: "done"}}}, at)
         assert written["spec"] == {field: 5, "note": note}
         assert {"gitops", "late"} <= {entry["manager"] for entry in written["metadata"]["managedFields"]}
+
+
+def test_without_a_bridge_too_a_last_write_at_a_version_that_goes_costs_no_ownership(world):
+    world.install(world.crd({OLD: SIZED, NEW: SIZED}), sizes=[1])
+    world.describe(world.crd({NEW: SIZED}), steps=None, bridge=False).planned()
+    late = [{"size": 5}]
+
+    def write_before_the_crd_changes(call):
+        if late and call.is_write and call.method == "PUT" and call.path.endswith(world.name):
+            world.patch("w1", {"spec": late.pop()}, OLD, manager="late")
+
+    def label_once_the_version_is_gone(call):
+        if call.is_write and [one["name"] for one in world.live_crd["spec"]["versions"]] == [NEW]:
+            time.sleep(0.5)
+            world.patch("w1", {"metadata": {"labels": {"touched": "yes"}}}, NEW)
+
+    proxy = Proxy(world.server, write_before_the_crd_changes)
+    proxy.afterwards, world.kubeconfig = label_once_the_version_is_gone, proxy.kubeconfig
+    succeeded(world.run("apply"))
+
+    stored = world.etcd()["w1"]
+    assert (stored["spec"]["size"], stored["metadata"]["labels"]) == (5, {"touched": "yes"})
+    assert {"gitops", "late"} <= {entry["manager"] for entry in stored["metadata"]["managedFields"]}
 
 
 def test_a_value_that_admission_erases_is_noticed_and_restored(world):

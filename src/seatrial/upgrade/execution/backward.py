@@ -241,5 +241,6 @@ class _Retreat:
     async def _verify(self) -> None:
         run = self._run
         await relabel(run, self._index, [route.crd for route in self._routes])
+        await run.definitions.disown()
         ailing = await unreconciled(run, self._index, self._start.healthy)
         run.warnings += [replace(finding, severity=Severity.WARNING) for finding in ailing]

@@ -8,7 +8,7 @@ from seatrial.model.document import Json
 from seatrial.model.findings import Finding
 from seatrial.model.ownership import managed_entries
 from seatrial.model.rules.upgrade import CLUSTER_DIFFERS
-from seatrial.storage.definitions import read_crd, set_stored_versions
+from seatrial.storage.definitions import give_back, read_crd, set_stored_versions
 from seatrial.upgrade.course import Course
 from seatrial.upgrade.execution.digests import ABSENT, spec_digest
 from seatrial.upgrade.execution.installing import install
@@ -78,6 +78,12 @@ class Definitions:
         crd = await install(self._client, wanted, applier=applier, owners=owners, is_exact=is_exact, announce=announce)
         self._expected[name] &= {spec_digest(crd)}
         self._journal.add("installed", name=name, key=key)
+
+    async def disown(self) -> None:
+        """A run that was killed just after it wrote to a CRD still owns what it wrote."""
+        for name in self._names:
+            if crd := await read_crd(self._client, name):
+                await give_back(self._client, crd, managed_entries(crd.data))
 
     def expect_absent(self, name: str) -> None:
         self._journal.add("crd", name=name, key=ABSENT, digest=ABSENT)

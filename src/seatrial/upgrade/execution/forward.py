@@ -17,6 +17,7 @@ from seatrial.upgrade.execution.sweeping import relabel, rewrite_all, seal_off, 
 from seatrial.upgrade.execution.waves import divide, rank
 from seatrial.upgrade.formats.plan import Action, Holder, Order, Route
 from seatrial.upgrade.halting import about, halt_on
+from seatrial.upgrade.objects.converter import Converter
 from seatrial.upgrade.objects.copying import Copier, relink_copies
 from seatrial.upgrade.objects.health import READ_ONE_BY_ONE
 from seatrial.upgrade.objects.history import History
@@ -69,9 +70,12 @@ class _Advance:
         await self._store_again([route for route in self._hop.routes if route.tidies])
 
     async def _install(self) -> None:
-        for route in self._changing:
-            if route.old and route.holder is Holder.NEW and not await self._run.definitions.has(route.crd, route.new):
-                await self._require_room(route)
+        direct = [route for route in self._changing if route.old and route.holder is Holder.NEW]
+        due = [route for route in direct if not await self._run.definitions.has(route.crd, route.new)]
+        for route in due:
+            await self._require_room(route)
+        for route in due:
+            await self._vacate(route, None)
         for route in self._changing:
             await self._put(route.while_moving, route)
         self._installed_at = time.monotonic()
@@ -110,11 +114,14 @@ class _Advance:
         await relink_copies(run.client, goals)
         for route in held:
             if route not in done:
-                mover = partial(Mover, history=self._history, converter=run.course.converter(self._hop, route))
-                # Passes are made for one state of a CRD.
-                self._work.pop(route.crd, None)
-                await vacate(run, self._vacated(route), run.plan.crds[str(route.new)], self._start.crds, mover)
+                await self._vacate(route, run.course.converter(self._hop, route))
             await self._put(route.new, route)
+
+    async def _vacate(self, route: Route, converter: Converter | None) -> None:
+        # Passes are made for one state of a CRD.
+        self._work.pop(route.crd, None)
+        mover = partial(Mover, history=self._history, converter=converter)
+        await vacate(self._run, self._vacated(route), self._run.plan.crds[str(route.new)], self._start.crds, mover)
 
     def _vacated(self, route: Route) -> str:
         return f"{route.crd}@vacating-{self._index + 1}"
@@ -130,6 +137,7 @@ class _Advance:
 
     async def _conclude(self) -> None:
         await relabel(self._run, self._index, [route.crd for route in self._changing if route.old])
+        await self._run.definitions.disown()
         reverted = [route for route in self._changing if not await self._run.definitions.has(route.crd, route.new)]
         halt_on(CLUSTER_DIFFERS.finding("Something has put an earlier CRD back.", crd=route.crd) for route in reverted)
         *earlier, _ = (step.action for step in self._hop.steps)
