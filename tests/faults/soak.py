@@ -7,16 +7,14 @@ from pathlib import Path
 
 from tests.faults import scenarios
 from tests.support.node import running_node
-from tests.support.servers import Server, running_site
+from tests.support.servers import server_with_a_shop
 
 FAULTS, FIRST_SEED, MOST_SEEDS = int(os.environ.get("FAULTS", 1000)), int(os.environ.get("SEED", 100)), 500
 
 
 def main():
     total = Counter()
-    with running_site() as site, running_node() as node:
-        server = Server(site)
-        server.add_namespace("shop")
+    with server_with_a_shop() as server, running_node() as node:
         for seed in range(FIRST_SEED, FIRST_SEED + MOST_SEEDS):
             for scenario, place in (
                 (scenarios.migrate, server),

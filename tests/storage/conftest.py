@@ -4,7 +4,7 @@ import pytest
 
 from tests.storage.widgets import Widgets
 from tests.support.hooks import Webhooks
-from tests.support.servers import Server, running_site
+from tests.support.servers import server_with_a_shop
 
 _GROUPS = (f"g{number}.example.com" for number in itertools.count())
 
@@ -12,9 +12,7 @@ _GROUPS = (f"g{number}.example.com" for number in itertools.count())
 @pytest.fixture(scope="package")
 def server():
     """Shared by the tests of this folder, each of which has API groups of its own."""
-    with running_site() as site:
-        running = Server(site)
-        running.add_namespace("shop")
+    with server_with_a_shop() as running:
         yield running
 
 

@@ -186,6 +186,15 @@ def running_site():
         yield Site(background, Path(folder), group)
 
 
+@contextlib.contextmanager
+def server_with_a_shop():
+    """With the namespace that the tests' objects are in."""
+    with running_site() as site:
+        server = Server(site)
+        server.add_namespace("shop")
+        yield server
+
+
 def _write_certificate(folder):
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.support.servers import Server, running_site
+from tests.support.servers import server_with_a_shop
 from tests.upgrade.world import World
 
 _GROUPS = itertools.count()
@@ -10,9 +10,7 @@ _GROUPS = itertools.count()
 
 @pytest.fixture(scope="session")
 def target():
-    with running_site() as site:
-        server = Server(site)
-        server.add_namespace("shop")
+    with server_with_a_shop() as server:
         yield server
 
 

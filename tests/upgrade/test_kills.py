@@ -3,12 +3,16 @@
 import os
 import subprocess
 
+import pytest
+
 from seatrial.kube.resources import CRDS, Resource
 from tests.storage.widgets import in_process
 from tests.support.command import SEATRIAL
+from tests.support.crds import INTEGER, STRING, obj, write
 from tests.support.faults import Proxy, status
+from tests.support.hooks import Webhooks
 from tests.upgrade.deployments import DEPLOYMENTS, deployment
-from tests.upgrade.world import NEW, OLD, RENAME, REPLICATED, STATUS, succeeded
+from tests.upgrade.world import NEW, OLD, RENAME, REPLICATED, SIZED, STATUS, succeeded
 
 _MOST_RUNS = 100
 
@@ -38,11 +42,12 @@ class Killer:
 
     def _versions(self):
         world = self._world
-        paths = CRDS.path(name=world.name), DEPLOYMENTS.path("shop", world.group)
-        objects = [world.server.request("GET", path).body for path in paths]
-        resource = Resource(world.group, objects[0]["spec"]["versions"][-1]["name"], "widgets")
-        objects += world.server.request("GET", resource.path()).body.get("items", [])
-        return [data["metadata"]["resourceVersion"] for data in objects]
+        objects = [world.server.request("GET", DEPLOYMENTS.path("shop", world.group)).body]
+        for group in (world.group, f"next.{world.group}"):
+            objects.append(crd := world.server.request("GET", CRDS.path(name=f"widgets.{group}")).body)
+            for version in [one["name"] for one in crd.get("spec", {}).get("versions", []) if one["storage"]]:
+                objects += world.server.request("GET", Resource(group, version, "widgets").path()).body.get("items", [])
+        return [data["metadata"].get("resourceVersion") for data in objects]
 
     def _before(self, _):
         if not self._is_due:
@@ -57,11 +62,7 @@ class Killer:
                 self._process.kill()
 
 
-def test_the_end_state_is_that_of_a_run_that_was_never_killed(world):
-    def operator():
-        live = world.server.request("GET", DEPLOYMENTS.path("shop", world.group)).body
-        return live["spec"], live["metadata"].get("annotations")
-
+def through_a_bridge(world):
     status = STATUS | {"properties": {"total": {"type": "integer"}}}
     steps = [*RENAME, {"move": {"from": "status.count", "to": "status.total"}}]
     world.install(sizes=[1, 2]).describe(
@@ -69,20 +70,81 @@ def test_the_end_state_is_that_of_a_run_that_was_never_killed(world):
     )
     world.server.apply(deployment(world.group, "1"))
     world.patch("w1", {"status": {"count": 1}}, OLD, "status", "operator")
-    before = world.state(), operator()
     assert world.planned().json()["hops"][0]["order"] == "operator-stopped"
+
+
+def from_an_even_older_version(world):
+    """A rollback does not send objects back there, so this returns what does."""
+
+    def leave_one_behind():
+        world.install(world.crd({OLD: SIZED, NEW: SIZED}, storage=OLD), sizes=[1])
+        world.install(world.crd({OLD: SIZED, NEW: SIZED}), sizes=[2])
+
+    leave_one_behind()
+    world.describe(world.crd({NEW: SIZED}), steps=None, bridge=False).planned()
+    return leave_one_behind
+
+
+def by_way_of_another_release(world):
+    both = obj(size=INTEGER, replicas=INTEGER, note=STRING)
+    write(world.folder / "middle" / "crd.yaml", world.crd({OLD: both, NEW: both}))
+    world.install(sizes=[1]).describe(via=["middle"], bridge=False).planned()
+
+
+def into_another_group(world):
+    world.install(sizes=[1, 2]).describe(world.crd({NEW: REPLICATED}, group=f"next.{world.group}"), bridge=False)
+    world.write_rules({"from": f"{world.group}/{OLD}", "to": f"next.{world.group}/{NEW}", "steps": RENAME})
+    world.planned()
+
+
+def through_a_webhook(world):
+    def convert(data, version):
+        data["spec"]["size"] = (str if version == NEW else int)(data["spec"]["size"])
+
+    conversion = Webhooks(world.server.site).conversion(convert)
+    release = world.crd({OLD: SIZED, NEW: obj(size=STRING, note=STRING)}, conversion=conversion)
+    world.install(sizes=[1, 2]).describe(release, steps=None).planned()
+
+
+@pytest.mark.parametrize(
+    ("prepare", "least_kills"),
+    [
+        (through_a_bridge, 12),
+        (from_an_even_older_version, 2),
+        (by_way_of_another_release, 6),
+        (into_another_group, 2),
+        (through_a_webhook, 4),
+    ],
+)
+def test_the_end_state_is_that_of_a_run_that_was_never_killed(world, prepare, least_kills):
+    def state():
+        operator = world.server.request("GET", DEPLOYMENTS.path("shop", world.group)).body
+        # A copy gets another uid each time.
+        copies = {
+            name: (data["spec"], data["metadata"]["annotations"])
+            for name, data in world.etcd(f"next.{world.group}").items()
+        }
+        return world.state(), operator.get("spec"), operator["metadata"].get("annotations"), copies
+
+    start_over = prepare(world)
+    before = state()
     succeeded(world.run("apply", f"--record={world.folder}/unkilled"))
-    upgraded = world.state(), operator()
+    upgraded = state()
     succeeded(in_process("rollback", world.folder / "unkilled", "--settle=0s", f"--kubeconfig={world.kubeconfig}"))
-    assert (world.state(), operator()) == before != upgraded
+    rolled_back = state()
+    assert rolled_back != upgraded
+    if start_over:
+        start_over()
+    else:
+        assert rolled_back == before
 
     killer = Killer(world)
     killer.run_until_it_ends("apply")
-    assert (world.state(), operator()) == upgraded
+    assert state() == upgraded
     assert (world.record / "journal.jsonl").read_text().count('"snapshot.jsonl"') == 1
     kills = killer.kills
 
     killer.run_until_it_ends("rollback")
-    assert (world.state(), operator()) == before
-    assert min(kills, killer.kills - kills) >= 12
+    assert state() == rolled_back
+    assert min(kills, killer.kills - kills) >= least_kills
     succeeded(in_process("report", world.record))

@@ -6,12 +6,16 @@ import subprocess
 
 import pytest
 
+from seatrial.upgrade.operators.resources import Resources, ref_of
+from seatrial.upgrade.operators.workloads import PODS, Workloads
 from tests.sources.support import path_with
 from tests.storage.widgets import eventually, in_process
 from tests.support.crds import write
 from tests.support.node import running_node
+from tests.support.node_boot import PAUSE_IMAGE
 from tests.support.tools import tool
 from tests.upgrade.chart import NAMESPACE, RELEASE, write_chart
+from tests.upgrade.deployments import deployment
 from tests.upgrade.world import NEW, OLD, OPERATOR, REPLICATED, SIZED, World, errors, succeeded
 
 GROUP = "nodes.upgrade.test"
@@ -122,3 +126,24 @@ def test_a_stopped_operators_webhook_lets_the_upgrade_through_and_a_changed_char
     hooks = world.server.request("GET", "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations")
     assert b"matchConditions" not in hooks.content
     helm(world, "upgrade", RELEASE, world.folder / "one")
+
+
+@pytest.mark.parametrize("kind", ["StatefulSet", "DaemonSet"])
+def test_other_kinds_of_workload_are_stopped_and_started_again(nodes, kind):
+    node, data = nodes[0], deployment(kind.lower(), "1") | {"kind": kind}
+    pod = data["spec"]["template"]["spec"]
+    pod["containers"][0]["image"], pod["terminationGracePeriodSeconds"] = PAUSE_IMAGE, 1
+    if kind == "DaemonSet":
+        del data["spec"]["replicas"]
+    before, workloads = node.apply(data), Workloads(Resources(node.client), [ref_of(data)], timeout=120)
+    node.run(workloads.resume())
+
+    node.run(workloads.stop())
+    pods = node.request("GET", PODS.path("shop"), params={"labelSelector": f"app={kind.lower()}"}).body["items"]
+    assert {pod["status"]["phase"] for pod in pods} <= {"Succeeded", "Failed"}
+
+    node.run(workloads.resume())
+    assert [pod["status"]["phase"] for pod in node.run(workloads.pods())] == ["Running"] * data["spec"].get(
+        "replicas", 1
+    )
+    assert node.run(workloads.present())[0]["spec"] == before["spec"]
