@@ -29,8 +29,8 @@ def serve(shop, *arguments, **spec):
     return shop.reaches("Serving")
 
 
-def clients(shop, port=8181):
-    return shop.clients(f"{shop.url(port)}/v1/data/authz/allow", _BODIES, lambda answer: answer.get("result"))
+def clients(shop, port=8181, **how):
+    return shop.clients(f"{shop.url(port)}/v1/data/authz/allow", _BODIES, lambda answer: answer.get("result"), **how)
 
 
 def version_that_answers(shop, port=8181):

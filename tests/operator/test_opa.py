@@ -35,11 +35,11 @@ def test_an_upgrade_rolls_out_and_one_that_widens_access_serves_only_after_promo
         assert "s3cr3t" not in review.stdout + shop.story() + json.dumps(shop.all("Event"))
     assert set(outcomes) == opa.RIGHT_ANSWERS
 
-    with opa.clients(shop) as outcomes:
+    with opa.clients(shop) as outcomes, opa.clients(shop, keep_alive=True) as of_open_connections:
         assert shop.command("authz", "promote", "authz").returncode == 0
         assert shop.reaches("Serving")["servingVersion"] == "1.17.0"
-        shop.until(lambda: ("prefixed", True) in outcomes)
-    assert set(outcomes) <= opa.RIGHT_ANSWERS | {("prefixed", True)}
+        shop.until(lambda: ("prefixed", True) in outcomes and ("prefixed", True) in of_open_connections)
+    assert set(outcomes) | set(of_open_connections) <= opa.RIGHT_ANSWERS | {("prefixed", True)}
     assert shop.verdict("DecisionsMatch") == ("True", "Promoted")
     assert shop.metrics()["held_changes_total"] == 2
 

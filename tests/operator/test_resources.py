@@ -16,6 +16,7 @@ from tests.support.authz_operator import Operator, Tenant, install, read_metrics
 from tests.support.cluster import path_of, running_cluster
 from tests.support.command import SEATRIAL, seatrial
 from tests.support.engines import free_port
+from tests.support.roles import user_with_role
 
 GOLDEN = Path(__file__).parent / "golden"
 OWNED = ("Service", "Deployment", "PodDisruptionBudget", "Secret")
@@ -185,18 +186,19 @@ def store(tenant, data):
 
 
 def test_promote_shows_the_differences_and_sets_the_digest_unless_a_request_failed(tenant):
+    promote = ("authz", "promote", "authz", f"--as={user_with_role(tenant.cluster, 'authz-promote')}")
     held = json.loads((GOLDEN / "service-v1.json").read_text())
     digest = store(tenant, held)["status"]["comparison"]["digest"]
-    review = tenant.command("authz", "promote", "authz", "--dry-run", "-o", "json")
+    review = tenant.command(*promote, "--dry-run", "-o", "json")
     assert (review.json()["digest"], "access-widened" in review.stderr) == (digest, True)
     assert "promote" not in tenant.get()["spec"]
 
     tenant.patch("authz", "authz", {"status": {"comparison": {"digest": None}}}, subresource="status")
-    assert tenant.command("authz", "promote", "authz").returncode == 1
+    assert tenant.command(*promote).returncode == 1
     assert "promote" not in tenant.get()["spec"]
 
     tenant.patch("authz", "authz", {"status": {"comparison": {"digest": digest}}}, subresource="status")
-    assert tenant.command("authz", "promote", "authz").returncode == 0
+    assert tenant.command(*promote).returncode == 0
     assert tenant.get()["spec"]["promote"] == digest
 
 
@@ -212,6 +214,7 @@ def test_fleet_exits_1_when_clusters_diverge_or_one_cannot_be_read(tenant, tmp_p
         merged = {"contexts": [], "clusters": [], "users": []}
         for name, cluster in (("east", tenant.cluster), ("west", second)):
             config = json.loads(cluster.kubeconfig.read_text())
+            config["users"][0]["user"]["as"] = user_with_role(cluster, "authz-fleet")
             config["contexts"][0]["context"] = {"cluster": name, "user": name}
             merged = {key: [*entries, config[key][0] | {"name": name}] for key, entries in merged.items()}
         (tmp_path / "fleet").write_text(json.dumps(merged))

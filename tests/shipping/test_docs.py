@@ -13,8 +13,11 @@ import click
 import pytest
 
 from seatrial.cli.main import seatrial
+from seatrial.operator.engines import opa
 from tests.shipping.wheel import ROOT
+from tests.support import node_engines
 from tests.support.cluster import running_cluster
+from tests.support.node import running_node
 from tests.support.tools import tool
 from tools.generate import generated
 
@@ -34,14 +37,21 @@ def test_the_commands_of_a_guide_work_in_order(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     script = "".join(f"cd {tmp_path / folder}\n{text}" for folder, text in blocks(page) if folder)
     script = re.sub(r"^(.*?) +# exits 1$", r"{ \1; } && exit 9 || [ $? = 1 ]", script, flags=re.MULTILINE)
-    path = os.pathsep.join(map(str, [Path(sys.executable).parent, tool("kubectl").parent, os.environ["PATH"]]))
-    with running_cluster() if "kubectl" in script else contextlib.nullcontext() as cluster:
-        environment = (
-            os.environ
-            | {"PATH": path, "KUBECACHEDIR": str(tmp_path)}
-            | ({"KUBECONFIG": str(cluster.kubeconfig)} if cluster else {})
-        )
-        command = ["bash", "-euxo", "pipefail", "-c", f"trap 'kill $(jobs -p) 2>/dev/null || :' EXIT\n{script}"]
+    path = os.pathsep.join(
+        map(str, [tmp_path, Path(sys.executable).parent, tool("kubectl").parent, os.environ["PATH"]])
+    )
+    environment = os.environ | {"PATH": path, "KUBECACHEDIR": str(tmp_path)}
+    command = ["bash", "-euxo", "pipefail", "-c", f"trap 'kill $(jobs -p) 2>/dev/null || :' EXIT\n{script}"]
+    with contextlib.ExitStack() as stack:
+        if "opa-" in script:
+            # In a node's network, the guide's fixed ports are free.
+            node = stack.enter_context(running_node())
+            for version in ("1.9.0", "1.17.0"):
+                (tmp_path / f"opa-{version}").symlink_to(node_engines.opa(version))
+                node.load_image(f"{opa.IMAGE}:{version}", {"/opa": node_engines.opa(version)}, ["/opa"])
+            command, environment["KUBECONFIG"] = node.in_network(*command), str(node.inner_kubeconfig)
+        elif "kubectl" in script:
+            environment["KUBECONFIG"] = str(stack.enter_context(running_cluster()).kubeconfig)
         result = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
         )

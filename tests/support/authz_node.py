@@ -81,24 +81,27 @@ class NodeTenant(Tenant):
         return self.cluster.inside.run(call())
 
     @contextlib.contextmanager
-    def clients(self, url, bodies, decision):
+    def clients(self, url, bodies, decision, keep_alive=False):
         """Asks each of `bodies` in turn, on new connections, with no retry. Yields a count of the outcomes.
 
-        An outcome is a body's name and `decision(answer)`, or its name and what went wrong.
+        An outcome is a body's name and `decision(answer)`, or its name and what went wrong. Clients that `keep_alive`
+        ask once more if a connection was closed while they were not using it, as HTTP requires of them.
         """
         outcomes, ending = collections.Counter(), time.monotonic() + _LONGEST_LOAD
 
-        async def ask(name):
+        async def ask(session, name, may_retry):
             try:
-                async with aiohttp.request("POST", url, json=bodies[name], raise_for_status=True) as response:
+                async with session.post(url, json=bodies[name], raise_for_status=True) as response:
                     return name, decision(await response.json())
             except (aiohttp.ClientError, TimeoutError) as error:
-                return name, repr(error)
+                is_closed = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
+                return await ask(session, name, False) if may_retry and is_closed else (name, repr(error))
 
         async def keep_asking():
-            while time.monotonic() < ending:
-                outcomes.update(await asyncio.gather(*map(ask, bodies)))
-                await asyncio.sleep(0.03)
+            async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=not keep_alive)) as session:
+                while time.monotonic() < ending:
+                    outcomes.update(await asyncio.gather(*(ask(session, name, keep_alive) for name in bodies)))
+                    await asyncio.sleep(0.03)
 
         async def start():
             return asyncio.create_task(keep_asking())
