@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BY_FILE := --dist loadfile --no-loadscope-reorder
 OF_THE_SERVER := tests/check/test_changes.py tests/check/test_operations.py tests/storage tests/upgrade/test_round_trips.py
 
 .PHONY: example test test-all test-oldest soak try-install lint generate bench
@@ -8,13 +9,13 @@ example: .venv/.installed
 	cd examples/widgets && { ../../$(BIN)/seatrial check old new --resources apps; test $$? -eq 1; }
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n 4 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 4 $(BY_FILE) -m "not slow"
 
 test-all: .venv/.installed-dev
-	$(BIN)/pytest -q -n 3 --dist loadfile
+	$(BIN)/pytest -q -n 4 $(BY_FILE)
 
 test-oldest: .venv/.installed-dev
-	$(BIN)/pytest -q -n 3 --dist loadfile --seatrial-kube-version 1.25 $(OF_THE_SERVER)
+	$(BIN)/pytest -q -n 3 $(BY_FILE) --seatrial-kube-version 1.25 $(OF_THE_SERVER)
 
 # `make soak FAULTS=200 SEED=7` runs fewer, from another seed.
 soak: .venv/.installed-dev

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from seatrial.sandbox.binaries import DEFAULT_MINOR, find_binaries, parse_minor
-from tests.slow import is_slow
+from tests.slow import goes_first, is_slow
 from tests.support.cluster import running_cluster
 
 settings.register_profile(
@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not goes_first(item.nodeid))
     for item in items:
         if is_slow(item.nodeid):
             item.add_marker("slow")
