@@ -42,7 +42,7 @@ def _table(headers, rows):
 
 
 def _context(command, outer, name):
-    """With the settings of a real run: click makes a command's help option once, from the first context that it sees."""
+    """As in a real run: click makes a command's help option once, from the first context that it sees."""
     return click.Context(command, outer, name, terminal_width=120, **command.context_settings)
 
 
