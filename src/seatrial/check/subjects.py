@@ -4,10 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import orjson
-
 from seatrial.model.crd import Crd
-from seatrial.model.document import Json, ObjectRef, Origin, mapping, metadata_of
+from seatrial.model.document import Json, ObjectRef, Origin, canonical, mapping, metadata_of
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.ownership import managed_entries
@@ -95,7 +93,7 @@ def likeness(subject: Subject, names_matter: bool) -> bytes:
     content = {key: value for key, value in stored.items() if key != "metadata"}
     evident = [(one.rule.name, one.message, one.version) for one in subject.evident]
     key = [manifest, bool(stored), owners, content, evident, names_matter and subject.specimen.namespace]
-    return hashlib.sha256(orjson.dumps(key, option=orjson.OPT_SORT_KEYS)).digest()
+    return hashlib.sha256(canonical(key)).digest()
 
 
 def names_matter(crds: Iterable[Crd]) -> bool:

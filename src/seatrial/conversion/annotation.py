@@ -3,8 +3,7 @@
 import orjson
 
 from seatrial.conversion.corrections import is_correction
-from seatrial.conversion.values import canonical
-from seatrial.model.document import Json, mapping, metadata_of
+from seatrial.model.document import Json, canonical, mapping, metadata_of
 from seatrial.model.errors import SeatrialError
 
 ANNOTATION = "seatrial.dev/round-trip"

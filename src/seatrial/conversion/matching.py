@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, defaultdict, deque
 from typing import Any
 
-from seatrial.conversion.values import canonical
+from seatrial.model.document import canonical
 
 _NAME_MARK = "@"
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import orjson
 
+from seatrial.model.document import canonical
 from seatrial.model.paths import ANY, FieldPath
 
 # Stands for a field that is not there, since null is a value.
@@ -12,10 +13,6 @@ ABSENT: Any = object()
 
 def copy(value: Any) -> Any:
     return orjson.loads(orjson.dumps(value))
-
-
-def canonical(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
 
 
 def same(first: Any, second: Any) -> bool:

@@ -8,13 +8,14 @@ from typing import Any
 
 from seatrial.conversion import yaml_text
 from seatrial.conversion.changes import Change, Moved, Put, Removed, Unwrapped, Wrapped
-from seatrial.conversion.values import ABSENT, canonical, is_within, same
+from seatrial.conversion.values import ABSENT, is_within, same
 from seatrial.convert.aligning import differences
 from seatrial.convert.habits import habits_of
 from seatrial.convert.opening import column_at, end_of_line, first_entry_at, open_collection
 from seatrial.convert.printing import Printer
 from seatrial.convert.spans import Form, is_json, read_spans
 from seatrial.convert.tree import Collection, Entry, Scalar, Written, new_node
+from seatrial.model.document import canonical
 from seatrial.model.paths import FieldPath, Step
 
 _COMMENT = re.compile(r"(?:^|(?<=\s))#[^\r\n]*")

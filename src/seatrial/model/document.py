@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import orjson
+
 from seatrial.model.paths import FieldPath
 from seatrial.model.positions import NotedLines, line_offset
 
@@ -94,3 +96,8 @@ def split_api_version(api_version: str) -> tuple[str, str]:
     """The group, which is empty for the core group, and the version."""
     group, _, version = api_version.rpartition("/")
     return group, version
+
+
+def canonical(value: Any) -> bytes:
+    """Equal for equal JSON, whatever the order of its keys."""
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from seatrial.model.document import Json, is_manifest, mapping, metadata_of, split_api_version
+from seatrial.model.document import Json, canonical, is_manifest, mapping, metadata_of, split_api_version
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
@@ -65,14 +65,14 @@ def _owned(fields: Json, value: Any) -> Any:
 
 def _owned_items(fields: Json, items: list[Any]) -> list[Any]:
     """`v:` names an item of a set by its value, and `k:` an item of a list map by its keys."""
-    members = {(name[:2], _canonical(_parsed(name[2:]))): name for name in fields if name[:2] in ("k:", "v:")}
+    members = {(name[:2], canonical(_parsed(name[2:]))): name for name in fields if name[:2] in ("k:", "v:")}
     key_names = next((mapping(orjson.loads(key)) for prefix, key in members if prefix == "k:"), None)
     owned = []
     for item in items:
         keys = {name: item[name] for name in key_names if name in item} if key_names and isinstance(item, dict) else {}
-        if ("v:", _canonical(item)) in members:
+        if ("v:", canonical(item)) in members:
             owned.append(item)
-        elif name := members.get(("k:", _canonical(keys))):
+        elif name := members.get(("k:", canonical(keys))):
             owned.append(keys | _owned(mapping(fields[name]), item))
     return owned
 
@@ -83,7 +83,3 @@ def _parsed(text: Any) -> Any:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
         return None
-
-
-def _canonical(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from seatrial.model.document import Json, mapping
+from seatrial.model.document import Json, canonical, mapping
 from seatrial.model.paths import ANY, FieldPath
 from seatrial.storage.shapes import field_of, item_of
 
@@ -87,4 +87,4 @@ def holding(path: Owned, value: Any) -> Json:
 
 
 def item_step(prefix: str, value: Any) -> str:
-    return prefix + orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+    return prefix + canonical(value).decode()

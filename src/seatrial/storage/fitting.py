@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import orjson
-
-from seatrial.model.document import Json, mapping
+from seatrial.model.document import Json, canonical, mapping
 from seatrial.model.paths import FieldPath
 from seatrial.storage.shapes import ANYTHING, EMBEDDED_FIELDS, field_of, item_of
 
@@ -94,4 +92,4 @@ class Mould:
             items = [[mapping(item).get(name) for name in names] for item in items]
             if any(None in key for key in items):
                 return False
-        return len({orjson.dumps(item, option=orjson.OPT_SORT_KEYS) for item in items}) == len(items)
+        return len({canonical(item) for item in items}) == len(items)

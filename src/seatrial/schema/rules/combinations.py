@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from seatrial.model.document import Json, mapping
+from seatrial.model.document import Json, canonical, mapping
 from seatrial.model.rules.schema import COMBINATION_CHANGED
 from seatrial.schema import nodes
 from seatrial.schema.claims import Change, Effect, claims, loosened
@@ -50,29 +50,25 @@ def _branches(node: Json, keyword: str) -> list[bytes]:
     written = [node[keyword]] if keyword == "not" and keyword in node else nodes.sequence(node.get(keyword))
     if written in (_EITHER_TYPE, _EITHER_TYPE[::-1]):
         return []
-    return sorted(_encoded(_canonical(mapping(branch))) for branch in written if branch != {"anyOf": _EITHER_TYPE})
+    return sorted(canonical(_normalised(mapping(branch))) for branch in written if branch != {"anyOf": _EITHER_TYPE})
 
 
-def _canonical(schema: Json) -> Json:
+def _normalised(schema: Json) -> Json:
     """Without what does not matter: the order of sets, and properties that are named but not checked."""
     result: Json = {}
     for key, value in schema.items():
         if key == "properties":
-            checked = {name: _canonical(mapping(child)) for name, child in mapping(value).items()}
+            checked = {name: _normalised(mapping(child)) for name, child in mapping(value).items()}
             value = {name: child for name, child in checked.items() if child}
         elif key in ("items", "not"):
-            value = _canonical(mapping(value))
+            value = _normalised(mapping(value))
         elif key in _UNORDERED:
             members = nodes.sequence(value)
-            value = sorted(members if key == "enum" else map(_member, members), key=_encoded)
+            value = sorted(members if key == "enum" else map(_member, members), key=canonical)
         if value or key not in ("properties", "required"):
             result[key] = value
     return result
 
 
 def _member(value: Any) -> Any:
-    return _canonical(value) if isinstance(value, dict) else value
-
-
-def _encoded(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    return _normalised(value) if isinstance(value, dict) else value

@@ -1,9 +1,7 @@
 """What makes two states of a CRD the same one."""
 
-import orjson
-
 from seatrial.model.crd import API_VERSION, KIND, Crd
-from seatrial.model.document import Json, mapping
+from seatrial.model.document import Json, canonical, mapping
 from seatrial.model.ownership import LAST_APPLIED
 from seatrial.upgrade.formats.plan import digest_of
 from seatrial.upgrade.objects.content import marks_of
@@ -15,7 +13,7 @@ def spec_digest(crd: Crd | None) -> str:
     """Of a CRD that a server has defaulted. Where its webhook is, and its authority, operators fill in themselves."""
     if crd is None:
         return ABSENT
-    return digest_of(orjson.dumps(crd.spec | {"conversion": crd.has_webhook}, option=orjson.OPT_SORT_KEYS))
+    return digest_of(canonical(crd.spec | {"conversion": crd.has_webhook}))
 
 
 def portable(crd: Crd, has_authority: bool = True) -> Json:

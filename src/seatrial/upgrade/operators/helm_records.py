@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import orjson
-
 from seatrial.kube.client import METADATA_LIST, Client
 from seatrial.kube.resources import Resource
-from seatrial.model.document import Json, mapping
+from seatrial.model.document import Json, canonical, mapping
 from seatrial.storage.dependants.helm_releases import decode_release
 from seatrial.upgrade.formats.plan import digest_of
 
@@ -46,7 +44,7 @@ async def deployed(client: Client, namespace: str, release: str) -> Revision | N
 
 def fingerprint(record: Json) -> str:
     """The same for a revision and for a rollback to it."""
-    return digest_of(orjson.dumps([record.get("manifest"), mapping(record.get("config"))], option=orjson.OPT_SORT_KEYS))
+    return digest_of(canonical([record.get("manifest"), mapping(record.get("config"))]))
 
 
 def release_of(data: Json) -> tuple[str, str] | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from seatrial.model.document import Document, Json, mapping
+from seatrial.model.document import Document, Json, canonical, mapping
 from seatrial.model.errors import InputError
 from seatrial.model.reading import parse, read_file
 from seatrial.model.release import Scan
@@ -56,9 +56,7 @@ def pin_secrets(source: Source, documents: Sequence[Document], base: Path) -> Ma
         files = {str(document.origin.start.file) for document in secrets}
         pins = {os.path.relpath(file, base): digest_of(Path(file).read_bytes()) for file in sorted(files)}
     else:
-        pins = {
-            str(ref_of(one.data)): digest_of(orjson.dumps(one.data, option=orjson.OPT_SORT_KEYS)) for one in secrets
-        }
+        pins = {str(ref_of(one.data)): digest_of(canonical(one.data)) for one in secrets}
     return Materials(secrets=[document.data for document in secrets], pins=pins)
 
 
