@@ -18,9 +18,11 @@ _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 async def user_name(resources: Resources) -> str | None:
-    """None before Kubernetes 1.28."""
+    """None before Kubernetes 1.28, where asking would be forbidden."""
+    if not await resources.served("authentication.k8s.io/v1", "SelfSubjectReview"):
+        return None
     reply = await resources.client.request("POST", _WHO_AM_I, {}, idempotent=True)
-    return None if reply.status == 404 else str(reply.require("ask who we are")["status"]["userInfo"]["username"])
+    return str(reply.require("ask who we are")["status"]["userInfo"]["username"])
 
 
 async def exempt(resources: Resources, workloads: list[Json]) -> None:
