@@ -51,6 +51,12 @@ def kubernetes_minor(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def ratchets(kubernetes_minor):
+    """Whether a write may keep a value that breaks a rule."""
+    return kubernetes_minor >= 30
+
+
+@pytest.fixture(scope="session")
 def cluster():
     """Shared by all tests, so give each test's CRDs an API group of their own."""
     with running_cluster() as running:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.check.changes import BREAKING, HARMLESS
+from tests.check.changes import APPLY, BREAKING, HARMLESS, INVALID
 from tests.check.running import about_crd, about_objects, run_check, run_diff
 
 CHANGES = BREAKING | HARMLESS
@@ -23,12 +23,22 @@ def test_diff_classifies_the_change(diffed, name):
     assert about_crd(diffed, CASES[name][0]["metadata"]["name"]) == CHANGES[name].diff
 
 
+def without_ratcheting(name):
+    """What cannot be created cannot be written either. Duplicates in a list can, at the cost of managedFields."""
+    expected = CHANGES[name].objects
+    if name in ("list becomes a set", "list loses a key"):
+        return expected | {(APPLY, "")}
+    stuck = {(rule, path) for found, path in expected if found == INVALID for rule in ("object-stuck", APPLY)}
+    return expected - {(APPLY, "")} | stuck if stuck else expected
+
+
 @pytest.mark.parametrize("name", CHANGES)
-def test_the_server_says_what_happens_to_the_crd_and_its_object(checked, name):
+def test_the_server_says_what_happens_to_the_crd_and_its_object(checked, name, ratchets):
     old, _, manifest = CASES[name]
     errors = {rule for rule, severity in about_crd(checked, old["metadata"]["name"]) if severity == "error"}
     assert errors == ({"crd-update-refused"} if CHANGES[name].is_refused else set())
-    assert about_objects(checked, name=manifest["metadata"]["name"]) == CHANGES[name].objects
+    expected = CHANGES[name].objects if ratchets or CHANGES[name].is_refused else without_ratcheting(name)
+    assert about_objects(checked, name=manifest["metadata"]["name"]) == expected
 
 
 def test_harmless_changes_are_not_breaking(tmp_path):

@@ -37,6 +37,17 @@ ROWS = {
         {INVALID, STUCK, APPLY},
     ),
 }
+# The last two columns, where they differ.
+WITHOUT_RATCHETING = {
+    **dict.fromkeys(("maxLength", "oneOf", "false rule", "required", "allOf"), ROWS["rule that errors"][3:]),
+    "type": ((422, 422, 422, 422, 500), {INVALID, STUCK, APPLY}),
+    "set": ((422, WIPES, OK, OK, 500), {INVALID, APPLY}),
+    "map": ((422, 422, 422, 422, 500), {INVALID, STUCK, APPLY}),
+}
+
+
+def expected(name, ratchets):
+    return ROWS[name][3:] if ratchets else WITHOUT_RATCHETING.get(name, ROWS[name][3:])
 
 
 def case(name):
@@ -80,7 +91,7 @@ def checked(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_the_server_judges_each_operation_in_its_own_way(upgraded, name):
+def test_the_server_judges_each_operation_in_its_own_way(upgraded, name, ratchets):
     stored = case(name)[2]
     path, dry_run = path_of(stored), {"dryRun": "All", "fieldManager": "gitops"}
 
@@ -97,10 +108,10 @@ def test_the_server_judges_each_operation_in_its_own_way(upgraded, name):
         patch(stored, content_type=APPLY_PATCH).status,
     )
     assert upgraded.request("GET", path).ok
-    assert answers == ROWS[name][3]
+    assert answers == expected(name, ratchets)[0]
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_check_reports_what_the_server_does(checked, name):
+def test_check_reports_what_the_server_does(checked, name, ratchets):
     found = about_objects(checked, name=case(name)[2]["metadata"]["name"])
-    assert {rule for rule, _ in found} == ROWS[name][4]
+    assert {rule for rule, _ in found} == expected(name, ratchets)[1]

@@ -76,12 +76,13 @@ def test_secrets_are_encrypted_again_after_a_key_rotation_and_never_shown(tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_built_in_object_moves_to_its_storage_version(server):
+def test_a_built_in_object_moves_to_its_storage_version(kubernetes_minor, server):
     site, key = server.site, "/registry/horizontalpodautoscalers/shop/old"
     spec = {"maxReplicas": 7, "scaleTargetRef": {"kind": "Deployment", "name": "web", "apiVersion": "apps/v1"}}
     metadata = {"name": "old", "namespace": "shop", "uid": "0d1e", "creationTimestamp": "2020-01-01T00:00:00Z"}
-    # As a release of Kubernetes that stored autoscaling/v1 left it.
-    data = {"apiVersion": "autoscaling/v1", "kind": "HorizontalPodAutoscaler", "metadata": metadata, "spec": spec}
+    # As another release of Kubernetes left it.
+    old, new = ("v1", "v2") if kubernetes_minor >= 27 else ("v2", "v1")
+    data = {"apiVersion": f"autoscaling/{old}", "kind": "HorizontalPodAutoscaler", "metadata": metadata, "spec": spec}
     site.etcdctl("put", key, json.dumps(data))
     flags = ["--kubeconfig", server.kubeconfig, "-o", "json"]
 
@@ -93,10 +94,10 @@ def test_a_built_in_object_moves_to_its_storage_version(server):
     before = stored()
     result = in_process("migrate", "hpa", *flags)
 
-    assert before["horizontalpodautoscalers.autoscaling"] == {"v1": 1}
+    assert before["horizontalpodautoscalers.autoscaling"] == {old: 1}
     assert (before["services"], before["namespaces"]) == ({"v1": 1}, {"v1": len(site.raw("namespaces"))})
     assert (result.returncode, counts(result)) == (0, {"rewritten": 1})
-    assert b"autoscaling/v2" in site.raw("horizontalpodautoscalers")["old"][:30]
-    assert stored()["horizontalpodautoscalers.autoscaling"] == {"v2": 1}
+    assert f"autoscaling/{new}".encode() in site.raw("horizontalpodautoscalers")["old"][:30]
+    assert stored()["horizontalpodautoscalers.autoscaling"] == {new: 1}
     after = server.request("GET", "/apis/autoscaling/v1/namespaces/shop/horizontalpodautoscalers/old").body
     assert (after["spec"].items() >= spec.items(), after["metadata"]["uid"]) == (True, "0d1e")

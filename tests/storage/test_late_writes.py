@@ -16,7 +16,7 @@ def is_second_list(proxy, call):
 
 
 def test_writes_that_were_held_up_in_another_server_are_rewritten_after_settling(new_widgets, server, webhooks):
-    second = Server(server.site, ["--request-timeout=2m30s", "--feature-gates=ComponentFlagz=true"])
+    second = Server(server.site)
     widgets = new_widgets()
     for name in ("edited", "quiet"):
         widgets.apply(name, {"size": 1})
@@ -55,7 +55,13 @@ def test_writes_that_were_held_up_in_another_server_are_rewritten_after_settling
     assert widgets.stored_at() == {"edited": NEW, "born": NEW, "quiet": NEW}
     assert widgets.specs()["edited"] == {"size": 1, "note": "late"}
     assert sum(call.is_write and call.name == "quiet" for call in proxy.calls) == 1
-    assert (server.run(request_timeout(server.client)), server.run(request_timeout(second.client))) == (60, 150)
+    second.stop()
+
+
+def test_the_time_to_settle_is_the_request_timeout_where_the_server_tells_it(server, kubernetes_minor):
+    tells = kubernetes_minor >= 32
+    second = Server(server.site, ["--request-timeout=2m30s", *["--feature-gates=ComponentFlagz=true"] * tells])
+    assert [server.run(request_timeout(one.client)) for one in (server, second)] == [60, 150 if tells else 60]
     second.stop()
 
 

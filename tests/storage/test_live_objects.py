@@ -124,12 +124,12 @@ def test_an_object_that_is_stuck_on_a_rule_is_named_and_not_slipped_past_it(new_
     assert (widgets.stored_at(), widgets.stored_versions) == ({"free": NEW, "stuck": OLD}, [OLD, NEW])
 
 
-def test_an_object_that_the_new_version_would_not_create_still_moves(new_widgets):
+def test_an_object_that_the_new_version_would_not_create_moves_if_the_server_lets_it(new_widgets, ratchets):
     widgets = new_widgets(PLAIN, obj(size=INTEGER | {"maximum": 1}))
     widgets.apply("big", {"size": 2})
     widgets.store_at(NEW)
 
-    assert (widgets.migrate().returncode, widgets.stored_at()) == (0, {"big": NEW})
+    assert (widgets.migrate().returncode, widgets.stored_at()) == ((0, {"big": NEW}) if ratchets else (1, {"big": OLD}))
 
 
 def test_an_object_whose_namespace_is_gone_does_not_pass_for_deleted(new_widgets, server):

@@ -51,14 +51,16 @@ def test_entries_of_one_manager_at_two_versions_are_merged(new_widgets):
     [(STRING, INTEGER, "3"), (array(STRING), array(STRING) | {"x-kubernetes-list-type": "set"}, ["a", "a"])],
     ids=["another type", "a set with duplicates"],
 )
-def test_no_write_wipes_ownership_when_the_shape_differs(new_widgets, old, new, value):
+def test_no_write_wipes_ownership_when_the_shape_differs(new_widgets, old, new, value, ratchets):
     widgets = new_widgets(obj(size=old), obj(size=new))
     widgets.apply("odd", {"size": value})
     widgets.store_at(NEW)
 
     result = widgets.migrate()
 
-    if isinstance(value, str):
+    if not ratchets:
+        assert (result.returncode, widgets.stored_at()) == (1, {"odd": OLD})
+    elif isinstance(value, str):
         assert (named(result, "object-apply-fails"), widgets.stored_at()) == ({("odd", "spec.size")}, {"odd": OLD})
     else:
         assert (result.returncode, widgets.stored_at()) == (0, {"odd": NEW})

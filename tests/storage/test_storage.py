@@ -20,7 +20,9 @@ def helm(widgets, *arguments):
     subprocess.run(command, check=True, capture_output=True)
 
 
-def test_it_shows_the_versions_and_names_every_dependant_with_reads_alone(new_widgets, server, webhooks):
+def test_it_shows_the_versions_and_names_every_dependant_with_reads_alone(
+    new_widgets, server, webhooks, kubernetes_minor
+):
     widgets = new_widgets()
     owner = widgets.apply("one", {"size": 1})["metadata"]
     widgets.patch("one", {"status": {"phase": "Up"}}, OLD, subresource="status")
@@ -34,7 +36,8 @@ def test_it_shows_the_versions_and_names_every_dependant_with_reads_alone(new_wi
         widgets.add(webhooks.admission(f"{name}.{widgets.group}", lambda _: None, [widgets.rule(versions)]))
     spec = {"matchConstraints": {"resourceRules": [widgets.rule([OLD])]}, "validations": [{"expression": "true"}]}
     policy = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy", "spec": spec}
-    widgets.add(policy | {"metadata": {"name": widgets.group}}, "validatingadmissionpolicies")
+    if has_policies := kubernetes_minor >= 30:
+        widgets.add(policy | {"metadata": {"name": widgets.group}}, "validatingadmissionpolicies")
     proxy = Proxy(server)
 
     with widgets.watched_at(OLD):
@@ -56,7 +59,7 @@ def test_it_shows_the_versions_and_names_every_dependant_with_reads_alone(new_wi
     assert dependants(result, "dependant-owner-reference") == {"configmaps"}
     assert dependants(result, "dependant-admission") == {
         f"ValidatingWebhookConfiguration old.{widgets.group}/check.old.{widgets.group}",
-        f"ValidatingAdmissionPolicy {widgets.group}",
+        *[f"ValidatingAdmissionPolicy {widgets.group}"] * has_policies,
     }
     assert found(result, "dependant-watch")[0]["watches"] == 1
     assert {"storage-old-version", "past-requests"} <= rules(result) and "storage-unverified" not in rules(result)
