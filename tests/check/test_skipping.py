@@ -9,7 +9,8 @@ from seatrial.check import sieve
 from seatrial.sandbox.session import Sandbox
 from tests.check.random_upgrades import upgrade
 from tests.check.running import about_objects, run_check
-from tests.support.crds import INTEGER, STRING, cel, manifest, obj, simple_crd
+from tests.support.command import seatrial
+from tests.support.crds import INTEGER, STRING, cel, manifest, obj, simple_crd, write
 
 # SEATRIAL_SEEDS=100 tries more.
 SEEDS = range(int(os.environ.get("SEATRIAL_SEEDS", 2)))
@@ -88,3 +89,15 @@ def test_objects_that_differ_only_in_name_are_told_apart_by_a_rule_on_names(tmp_
     report = run_check(tmp_path, [simple_crd(obj(size=INTEGER))], [new], objects)
 
     assert {one["object"]["name"] for one in report["findings"] if "object" in one} == {"other"}
+
+
+def test_a_broken_file_ends_the_run_cleanly_while_a_batch_is_under_way(tmp_path):
+    for side, most in (("old", 9), ("new", 5)):
+        write(tmp_path / f"{side}.yaml", simple_crd(obj(size=INTEGER | {"maximum": most})))
+    write(tmp_path / "apps" / "a.yaml", *(manifest({"size": 1}, name=f"n{n}") for n in range(sieve.BATCH + 20)))
+    (tmp_path / "broken.yaml").write_text("kind: [")
+
+    result = seatrial("check", "old.yaml", "new.yaml", "--resources=apps", "--resources=broken.yaml", cwd=tmp_path)
+
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("seatrial: broken.yaml:2: not valid YAML") and result.stderr.count("\n") == 1

@@ -61,6 +61,7 @@ async def check(
             trial = Trial(sandbox, old.crds.get(name), new.crds.get(name), relay)
             own = [one for one in differences if one.finding.crd == name]
             dockets[name] = Docket(trial, new, own, options.is_exhaustive)
+            stack.push_async_callback(dockets[name].abandon)
         conversions = Conversions(options.conversion, dockets)
         stream = _objects(old, new, resources, reading, scan) if isinstance(resources, Sequence) else resources
         await stack.enter_async_context(contextlib.aclosing(stream))

@@ -74,6 +74,9 @@ class Docket:
         self._sort(await self._sieve.flush())
         self._alike.clear()
 
+    async def abandon(self) -> None:
+        await self._sieve.abandon()
+
     async def run(self, progress: Progress) -> None:
         trial, pending = self.trial, [subject for subject in self.subjects if not subject.is_cleared]
         if not (pending or self.has_visitors or trial.can_be_refused):
