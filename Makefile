@@ -33,9 +33,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# `make bench ONLY=check` runs benchmarks/bench_check.py alone.
+# `make bench ONLY=check` runs benchmarks/bench_check.py alone. An installed package has its bytecode, so this one gets it.
 ONLY ?= *
 bench: .venv/.installed-dev
+	$(BIN)/python -m compileall -q src
 	@status=0; for file in benchmarks/bench_$(ONLY).py; do \
 		$(BIN)/python -m benchmarks.$$(basename $$file .py) || status=1; done; exit $$status
 

@@ -53,7 +53,7 @@ def diff_of_largest(targets, scratch):
         return time.perf_counter() - started
 
     ours, process, loading = medians(
-        11,
+        31,
         lambda: (
             timed([Path(sys.executable).with_name("seatrial"), "diff", "old", "new"], cwd=case, statuses=(1,)).seconds
         ),
