@@ -23,6 +23,7 @@ class Background:
 
     def __exit__(self, *_):
         self.run(self.stack.aclose())
+        self.run(_end_other_tasks())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -32,6 +33,14 @@ class Background:
 
     def enter(self, manager):
         return self.run(self.stack.enter_async_context(manager))
+
+
+async def _end_other_tasks():
+    """Such as a proxy's watch, whose client was killed."""
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others, timeout=5)
 
 
 class Cluster:
