@@ -55,6 +55,33 @@ def test_a_rule_that_may_be_false_or_fail_is_never_taken_to_hold(rule):
     assert not holds_for_old_objects(rule, OLD, NEW)
 
 
+TARGET = obj(["kind"], kind=STRING, part=STRING)
+MOVED = "has(self.target) ? self.target.kind == 'Web' : true"
+
+
+@pytest.mark.parametrize(
+    ("rule", "before", "after", "holds"),
+    [
+        (MOVED, {}, {}, True),
+        ("!has(self.target) || !has(self.target.part)", {}, {}, True),
+        ("self.target.kind == 'Web'", {}, {}, False),
+        (MOVED.replace("Web", "File"), {}, {}, False),
+        (MOVED, {"nullable": True}, {"nullable": True}, False),
+        (MOVED, {}, {"default": {"kind": "File"}}, False),
+        ("!has(self.target) || !has(self.target.part)", {}, obj(kind=STRING, part=STRING | {"default": "a"}), False),
+    ],
+)
+def test_a_rule_may_move_from_a_field_to_its_parent(rule, before, after, holds):
+    old = obj(target=cel(TARGET, "self.kind == 'Web'", "!has(self.part)") | before)
+    assert holds_for_old_objects(rule, old, obj(target=TARGET | after)) is holds
+
+
+@pytest.mark.parametrize(("more", "holds"), [({"default": False}, True), ({}, False)])
+def test_a_flag_that_may_not_be_turned_off_is_safe_only_if_it_is_always_there(more, holds):
+    old, new = (obj(shared={"type": "boolean"} | keywords) for keywords in ({}, more))
+    assert holds_for_old_objects("!oldSelf.shared || self.shared", old, new) is holds
+
+
 @pytest.mark.parametrize(
     ("written", "value"),
     [

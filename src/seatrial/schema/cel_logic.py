@@ -41,8 +41,13 @@ def holds_for_old_objects(rule: str, old: Json, new: Json) -> bool:
     """False means that it may not hold. oldSelf is taken to be self, as in a write that changes only a label."""
 
     def holds(case: _Case) -> bool:
+        if not _fails(case, rule):
+            return True
         given = (one["rule"] for one in nodes.cel_rules(old) if _means_the_same(one["rule"], old, new))
-        return any(case.truth(parse(text), OUTERMOST) is not True for text in given) if _fails(case, rule) else True
+        return any(_fails(case, text) for text in given) or any(
+            case.is_present(field, OUTERMOST) is True and case.truth(moved, OUTERMOST) is not True
+            for field, moved in _rules_of_fields(rule, old, new)
+        )
 
     try:
         return _Case(old, new, {}, iter(range(_MOST_CASES))).always(holds)
@@ -52,6 +57,29 @@ def holds_for_old_objects(rule: str, old: Json, new: Json) -> bool:
 
 def _fails(case: "_Case", rule: str) -> bool:
     return case.truth(parse(rule), OUTERMOST) is not True
+
+
+def _rules_of_fields(rule: str, old: Json, new: Json) -> Iterator[tuple[Expression, Expression]]:
+    """Each field that `rule` names, with an old rule of that field's own, as its parent would write it."""
+    named = {_unchanged(one.expression): one.path for one in mentions(rule) if one.path and not one.loops}
+    for field, path in named.items():
+        before, after = node_at(old, path), node_at(new, path)
+        if before and after and _is_plain(field) and not (before.get("nullable") or _gets_a_value(old, new, path)):
+            given = (one["rule"] for one in nodes.cel_rules(before) if _means_the_same(one["rule"], before, after))
+            yield from ((field, _about(field, parse(text))) for text in given)
+
+
+def _about(field: Expression, rule: Expression) -> Expression:
+    if (rule.form, rule.value) == ("name", "self"):
+        return field
+    return replace(rule, parts=tuple(_about(field, part) for part in rule.parts))
+
+
+def _gets_a_value(old: Json, new: Json, path: FieldPath) -> bool:
+    """Whether a new default, there or above, can give an object a value that it never had."""
+    prefixes = itertools.accumulate(((step,) for step in path), operator.add, initial=())
+    defaults = ([(node_at(side, one) or {}).get("default") for side in (old, new)] for one in prefixes)
+    return any(after not in (None, before) for before, after in defaults)
 
 
 def _means_the_same(old_rule: str, old: Json, new: Json) -> bool:
@@ -80,6 +108,8 @@ class _Case:
         return all(case.always(claim) for case in cases)
 
     def truth(self, expression: Expression, scope: Scope) -> Any:
+        if expression.form == "?" and isinstance(condition := self.truth(expression.parts[0], scope), bool):
+            return self.truth(expression.parts[1 if condition else 2], scope)
         value = self._value(expression, scope)
         return self._assume("truth", expression, (False, _FAILS, True)) if value is _OPAQUE else value
 
@@ -96,7 +126,7 @@ class _Case:
         if form in ("name", "select"):
             return self._field(expression, scope)
         if form == "call" and expression.value == "has" and parts and parts[0].form == "select":
-            return self._is_present(parts[0], scope)
+            return self.is_present(parts[0], scope)
         if form in ("&&", "||"):
             # Either side can decide, even if the other fails.
             decisive, first = form == "||", self.truth(parts[0], scope)
@@ -117,7 +147,7 @@ class _Case:
         if path is None or not _is_plain(receiver):
             return _OPAQUE
         if call.value == "matches":
-            is_sure = last.form == "constant" and not self._gets_a_value(path)
+            is_sure = last.form == "constant" and not _gets_a_value(self.old, self.new, path)
             return True if is_sure and not texts.can_break_pattern(self._old_node(path), str(last.value)) else _OPAQUE
         if call.value not in ("all", "exists"):
             return _OPAQUE
@@ -142,38 +172,33 @@ class _Case:
         path = path_of(expression, scope)
         if path is None or not _is_plain(expression):
             return _OPAQUE
-        if expression.form == "select" and self._is_present(expression, scope) is not True:
+        if expression.form == "select" and self.is_present(expression, scope) is not True:
             return _FAILS
         declared, default = node_at(self.old, path), (node_at(self.new, path) or {}).get("default")
         if declared is None:
             return default if isinstance(default, str | int) else _OPAQUE
+        sides = declared, node_at(self.new, path) or {}
+        if all(side.get("type") == "boolean" and not side.get("nullable") for side in sides):
+            return self._assume("value", expression, (True, False))
         allowed = nodes.sequence(declared.get("enum"))
-        if not allowed or declared.get("nullable") or self._gets_a_value(path):
+        if not allowed or declared.get("nullable") or _gets_a_value(self.old, self.new, path):
             return _OPAQUE
         return self._assume("value", expression, allowed)
 
-    def _is_present(self, selection: Expression, scope: Scope) -> Any:
+    def is_present(self, selection: Expression, scope: Scope) -> Any:
         path, parent = path_of(selection, scope), selection.parts[0]
         if path is None or not _is_plain(parent):
             return _OPAQUE
-        if parent.form == "select" and self._is_present(parent, scope) is not True:
+        if parent.form == "select" and self.is_present(parent, scope) is not True:
             return _FAILS
         before, after = node_at(self.old, path), node_at(self.new, path)
         if after and after.get("default") is not None and not after.get("nullable"):
             return True
-        if (before is None or after is None) and not self._gets_a_value(path):
+        if (before is None or after is None) and not _gets_a_value(self.old, self.new, path):
             return False
         if path[-1] in nodes.required(self._old_node(path[:-1])) and not self._old_node(path).get("nullable"):
             return True
         return self._assume("presence", selection, (True, False))
-
-    def _gets_a_value(self, path: FieldPath) -> bool:
-        """Whether a new default, there or above, can give an object a value that it never had."""
-        prefixes = itertools.accumulate(((step,) for step in path), operator.add, initial=())
-        return any(
-            (node_at(self.new, one) or {}).get("default") not in (None, self._old_node(one).get("default"))
-            for one in prefixes
-        )
 
     def _old_node(self, path: FieldPath) -> Json:
         return node_at(self.old, path) or {}

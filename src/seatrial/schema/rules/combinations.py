@@ -31,12 +31,19 @@ def combination_changed(node: NodeChange) -> Iterator[Change]:
 
 def _accepts_more(node: NodeChange, keyword: str, before: list[bytes], after: list[bytes]) -> bool:
     if keyword == "allOf":
-        return set(after) <= set(before)
+        return all(any(_is_wider(branch, earlier) for earlier in before) for branch in set(after) - set(before))
     if not before or not set(before) <= set(after) or keyword == "not":
         return False
     # A further branch of oneOf refuses an object that also fits an old one, unless it needs a field that none can have.
     added = [orjson.loads(branch) for branch in after if after.count(branch) > before.count(branch)]
     return keyword == "anyOf" or all(_needs_new_field(node, branch) for branch in added)
+
+
+def _is_wider(branch: bytes, earlier: bytes) -> bool:
+    """It differs only by further values of its enum."""
+    new, old = orjson.loads(branch), orjson.loads(earlier)
+    allowed, were_allowed = (set(map(canonical, side.pop("enum", ()))) for side in (new, old))
+    return canonical(new) == canonical(old) and bool(were_allowed) and were_allowed <= allowed
 
 
 def _needs_new_field(node: NodeChange, branch: Json) -> bool:
