@@ -15,6 +15,7 @@ TYPED = obj(
     web=obj(["url"], url=STRING | {"format": "uri"}, port=INTEGER),
 )
 UNION = ("has(self.file) == (self.type == 'File')", "has(self.web) == (self.type == 'Web')")
+FILED = cel(obj(type=STRING | {"enum": ["File"]}, file=obj()), UNION[0])
 NAMED = obj(["name"], name=STRING | {"pattern": "^[a-z]{2}-[0-9]+$", "maxLength": 9}, port=INTEGER | {"minimum": 80})
 
 
@@ -34,6 +35,7 @@ HARDER = {
     "below old CEL rules": of_field(
         inside_union(INTEGER), inside_union(INTEGER | {"maximum": 9}), ..., "bound-tightened"
     ),
+    "too many items that have rules": of_field(array(FILED), array(FILED, maxItems=20), ..., "bound-tightened"),
     "unique items": under_rule(array(NAMED, maxItems=4), "self.all(a, self.exists_one(b, a.name == b.name))"),
     "a rule on updates": under_rule(obj(a=STRING), "self.a == oldSelf.a"),
     "two fields": under_rule(obj(["low", "high"], low=INTEGER, high=INTEGER), "self.low <= self.high"),

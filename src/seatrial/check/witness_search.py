@@ -1,6 +1,7 @@
 """Looks for the smallest object that shows one change: the old CRD accepts it, and the new one refuses or prunes it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -46,14 +47,14 @@ class Search:
             if guess and not tried and await self._is_witness(self._named(guess), plan):
                 return self._named(guess)
             content = self._built(plan)
-            if (key := orjson.dumps(content)) not in tried and self._tries < _MOST_TRIES:
+            if (key := orjson.dumps([content, plan.copies])) not in tried and self._tries < _MOST_TRIES:
                 tried.add(key)
                 if found := await self._repaired(content, plan):
                     return await self._shrunk(found, plan)
         return None
 
     def _built(self, plan: Plan) -> Json:
-        content = build(self._schema, self._other, Plan(plan.target, plan.value, plan.focus, self._seeds | plan.seeds))
+        content = build(self._schema, self._other, replace(plan, seeds=self._seeds | plan.seeds))
         return content if metadata_of(content).get("name") else self._named(content)
 
     def _named(self, content: Json) -> Json:

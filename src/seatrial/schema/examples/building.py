@@ -30,6 +30,8 @@ class Plan:
     # The rules and combinations to be broken at the target.
     focus: Json = field(default_factory=dict)
     seeds: dict[FieldPath, int] = field(default_factory=dict)
+    # The target is a list of this many copies of one item.
+    copies: int = 0
 
 
 def build(old: Json, new: Json, plan: Plan) -> Json:
@@ -92,6 +94,9 @@ class _Builder:
         size = max(limits.low, bounds.declared(spot.other, "array").low, step is not None)
         if chance and spot.is_hinted():
             size = max(limits.low, step is not None, min(limits.high, drawing.size(spot, chance)))
+        if self._plan.copies and spot.is_on_the_way and spot.path == self._plan.target:
+            only = spot.child(ANY, nodes.items(spot.node), nodes.items(spot.other), False, 0)
+            return [self.value(only)] * self._plan.copies
         keys = [str(key) for key in nodes.sequence(spot.node.get(nodes.LIST_KEYS))]
         item = nodes.items(spot.node)
         item = item | {"required": [*nodes.required(item), *keys]} if size > 1 and keys else item

@@ -34,6 +34,9 @@ def plans(node: NodeChange, change: Change) -> Iterator[Plan]:
     else:
         values = _BY_KEYWORD.get(change.keyword, _any_value)(node.old, node.new, change.keyword)
         yield from (Plan(node.path, value) for value in itertools.islice(values, _VALUES))
+        if change.keyword == "maxItems" and node.new["maxItems"] < MOST_MEMBERS:
+            # Unlike a given value, an item that the old rules refuse can be drawn again.
+            yield Plan(node.path, copies=int(node.new["maxItems"]) + 1)
 
 
 def _any_value(old: Json, new: Json, keyword: str) -> Iterable[Any]:
