@@ -11,7 +11,7 @@ _QUICK_PART = {
     "operator/test_spicedb.py": ("a_schema_is_tried",),
     "shipping/test_in_a_cluster.py": ("alerts", "the_job", "a_job"),
     "upgrade/test_gitops.py": ("marks_and_inventories",),
-    "upgrade/test_kills.py": ("through_a_bridge",),
+    "upgrade/test_kills.py": ("through_a_bridge", "unanswered"),
     "upgrade/test_on_nodes.py": (),
     "upgrade/test_refusals.py": ("each_owner", "signature", "no_owner", "overlap", "mistake"),
     "upgrade/test_rehearsal.py": ("consent", "no_place", "operator first", "does_nothing"),

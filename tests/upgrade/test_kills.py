@@ -148,3 +148,17 @@ def test_the_end_state_is_that_of_a_run_that_was_never_killed(world, prepare, le
     assert state() == rolled_back
     assert min(kills, killer.kills - kills) >= least_kills
     succeeded(in_process("report", world.record))
+
+
+def test_a_rollback_knows_its_own_unanswered_write_where_the_new_crd_holds_both_shapes(world):
+    both = obj(size=INTEGER, replicas=INTEGER, note=STRING)
+    before = world.install(sizes=[1]).state()
+    world.describe(world.crd({OLD: both, NEW: both}), bridge=False).upgraded()
+    proxy = Proxy(world.server)
+    arguments = world.arguments("rollback", f"--kubeconfig={proxy.kubeconfig}")
+    with subprocess.Popen([*SEATRIAL, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        proxy.afterwards = lambda call: call.is_write and call.name == "w1" and process.kill()
+    assert (process.returncode, world.specs()["w1"][1]) == (-9, {"size": 1, "note": "note 1"})
+
+    succeeded(world.run("rollback"))
+    assert world.state() == before

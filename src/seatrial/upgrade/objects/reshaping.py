@@ -24,6 +24,11 @@ def is_marked(metadata: Json) -> bool:
     return MARK in mapping(metadata.get("annotations"))
 
 
+def is_being_written(vault: Vault, shelf: str, metadata: Json) -> bool:
+    """Whether it has the content that `shelf` notes. A run can be killed between the write and the note."""
+    return is_marked(metadata) and mapping(vault.get(_INTENTS, metadata["uid"])).get("shelf") == shelf
+
+
 class Reshaper:
     def __init__(self, crd: Crd, vault: Vault, shelf: str) -> None:
         """`shelf` gets a line for each object whose content was written."""

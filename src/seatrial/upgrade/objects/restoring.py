@@ -15,7 +15,7 @@ from seatrial.upgrade.objects.content import has_same_content, with_body, with_s
 from seatrial.upgrade.objects.converter import Converter
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.ownership import Lineage, as_originally
-from seatrial.upgrade.objects.reshaping import Reshaper, is_marked
+from seatrial.upgrade.objects.reshaping import Reshaper, is_being_written, is_marked
 from seatrial.upgrade.objects.reverser import Past, Reversed, Reverser
 from seatrial.upgrade.objects.storing import Storer
 
@@ -39,7 +39,9 @@ class WayBack:
     def of(self, now: Json, uid: str | None = None) -> Reversed:
         history, uid = self.history, uid or now["metadata"]["uid"]
         written = history.vault.get(history.converted, uid)
-        past = Past(history.before(uid), written, history.has(history.restored, uid), self.is_upgrade_complete)
+        is_under_way = is_being_written(history.vault, history.restored, now["metadata"])
+        is_restored = is_under_way or history.has(history.restored, uid)
+        past = Past(history.before(uid), written, is_restored, self.is_upgrade_complete)
         reverser = Reverser(self.converter)
         result = self._blindly(now, past) if self.is_blind else reverser.back(now, past)
         if paths := self.refused.get((now["metadata"]["uid"], now["metadata"]["generation"])):
