@@ -1,5 +1,6 @@
 """The operator against a bare API server, where its objects exist and no pod ever runs."""
 
+import asyncio
 import contextlib
 import copy
 import json
@@ -16,7 +17,9 @@ from tests.support.authz_operator import Operator, Tenant, install, read_metrics
 from tests.support.cluster import path_of, running_cluster
 from tests.support.command import SEATRIAL, seatrial
 from tests.support.engines import free_port
+from tests.support.faults import Proxy
 from tests.support.roles import user_with_role
+from tests.support.servers import server_with_a_shop
 
 GOLDEN = Path(__file__).parent / "golden"
 OWNED = ("Service", "Deployment", "PodDisruptionBudget", "Secret")
@@ -143,6 +146,21 @@ def test_a_candidate_whose_copy_is_lost_does_not_hold_up_the_next_attempt(tenant
     assert tenant.verdict("Degraded") == ("True", "RevisionLost")
     tenant.patch("authz", "authz", {"metadata": {"annotations": {"seatrial.dev/retry": "1"}}})
     tenant.until(lambda: tenant.status["phase"] == "Starting" and tenant.get("Secret", name))
+
+
+def test_the_status_of_a_new_generation_knows_earlier_edits_of_a_source_whose_watch_lags(tmp_path):
+    async def stall(call):
+        if call.name == "configmaps" and "watch" in call.query:
+            await asyncio.sleep(600)
+
+    with server_with_a_shop() as server, contextlib.closing(Tenant(server, "shop")) as tenant:
+        install(server, tmp_path, "-n", "shop")
+        tenant.start_operator(Proxy(server, stall).kubeconfig, tmp_path)
+        declare(tenant)
+        before = tenant.status["rollout"]["declared"]
+        with tenant.at_once():
+            tenant.config_map("policy", opa.WIDER)
+        assert tenant.reaches("Starting")["rollout"]["declared"] != before
 
 
 def test_one_process_leads_and_the_next_takes_over_without_changing_anything(tenant):

@@ -43,7 +43,7 @@ class Instance:
     def begin_pass(self, data: Json) -> None:
         self.spec, self.status = Spec.model_validate(data["spec"]), Status.model_validate(data.get("status", {}))
         self.now, self.next_pass, self._began = datetime.now(UTC), math.inf, time.monotonic()
-        self.sources = references(self.spec)
+        self.sources, self._generation = references(self.spec), data["metadata"]["generation"]
 
     def stop(self) -> None:
         for errand in (self.step, self.recovery, self.recheck, self.schema_recheck):
@@ -61,7 +61,8 @@ class Instance:
 
     async def declared(self) -> str:
         mirrored = [self.world.sources[kind].get(self.namespace, name) for kind, name in self.sources]
-        versions = (self.spec, [data and data["metadata"]["resourceVersion"] for data in mirrored])
+        # The mirrors may lag, so each generation reads its sources afresh, even if its spec is an earlier one's.
+        versions = (self._generation, [data and data["metadata"]["resourceVersion"] for data in mirrored])
         if versions != self._declared[0]:
             self._declared = versions, (await read_sources(self.world.client, self.namespace, self.spec)).declared
         return self._declared[1]
