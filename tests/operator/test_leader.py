@@ -23,7 +23,7 @@ def test_killing_the_leader_at_each_phase_changes_no_outcome(shop):
     assert set(outcomes) == opa.RIGHT_ANSWERS
 
     with opa.clients(shop) as outcomes:
-        kill_at_each(shop, phases, "Held", "Switching", "Watching", "Draining")
+        kill_at_each(shop, phases, "Held", "Comparing", "Switching", "Watching", "Draining")
         assert shop.reaches("Serving")["servingVersion"] == "1.17.0"
         shop.until_drained()
     assert set(outcomes) - {("prefixed", False)} == {("admin", True), ("guest", False), ("prefixed", True)}

@@ -41,6 +41,8 @@ def test_an_upgrade_rolls_out_and_one_that_widens_access_serves_only_after_promo
         shop.until(lambda: ("prefixed", True) in outcomes and ("prefixed", True) in of_open_connections)
     assert set(outcomes) | set(of_open_connections) <= opa.RIGHT_ANSWERS | {("prefixed", True)}
     assert shop.verdict("DecisionsMatch") == ("True", "Promoted")
+    shop.until(lambda: shop.events()[-1] == "Serving")
+    assert shop.events()[-7:] == ["Held", "Comparing", "Promoted", "Switching", "Watching", "Draining", "Serving"]
     assert shop.metrics()["held_changes_total"] == 2
 
 

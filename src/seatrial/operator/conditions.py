@@ -75,7 +75,7 @@ def progressing(status: Status, seen: Circumstances) -> Verdict:
     if rollout.phase is Phase.HELD and status.comparison and status.comparison.digest:
         parts.append(f"Review it with `seatrial authz promote {seen.name}`.")
     if rollout.phase is Phase.FAILED:
-        parts.append(f"Change the spec, or the annotation {RETRY}, to try again.")
+        parts.append(f"Declare another revision, or change the annotation {RETRY}, to try again.")
     return Verdict(rollout.phase not in _STOPPED, rollout.reason or rollout.phase.value, " ".join(filter(None, parts)))
 
 
@@ -100,7 +100,9 @@ def _decisions_match(status: Status) -> Verdict:
         return Verdict(False, rollout.reason, "The candidate did not keep giving decisions that could be trusted.")
     admitted = rollout.candidate if rollout and rollout.phase in PAST_THE_GATE else None if rollout else status.serving
     if admitted is None:
-        return Verdict(None, "NotCompared", "The declared revision has not been compared.")
+        is_again = comparison and status.rollout_phase is Phase.COMPARING
+        state = "is being compared again" if is_again else "has not been compared"
+        return Verdict(None, "NotCompared", f"The declared revision {state}.")
     said = comparison.message if comparison else "The serving revision is the declared one."
     return Verdict(
         True, admitted.admitted, f"Accepted by spec.promote: {said}" if admitted.admitted == gate.PROMOTED else said

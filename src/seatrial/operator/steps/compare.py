@@ -21,6 +21,9 @@ async def compare(it: Instance) -> Status:
     is_held, health = rollout.phase is Phase.HELD, it.health(tried_on(it, candidate))
     if health.failure and (status.serving or status.adopted):
         raise FailedError("CandidateFailed", f"It stopped: {await explained(it, candidate, health, health.failure)}.")
+    if is_held and status.comparison and gate.admission(status.comparison, promote):
+        # Held, for the generation that promotes it, would tell whoever waits that the promotion did not count.
+        return sequence.enter(status, Phase.COMPARING, it.now, message="It must still differ as it did when promoted.")
     if is_held and status.comparison and gate.is_final(status.comparison, promote):
         it.step.cancel()
         return status
