@@ -14,6 +14,8 @@ from seatrial.model import source as spec
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.errors import SeatrialError, first_of
 from seatrial.model.paths import format_path
+from seatrial.model.settings import Settings
+from seatrial.model.user_files import load
 from seatrial.output import RenderOptions, render
 from seatrial.sources.release import load_upgrade
 
@@ -87,8 +89,9 @@ def diff(
     settings: _File | None = None,
 ) -> Report:
     """What changed in the CRDs, and what that could break. Raises SeatrialError if it cannot tell."""
-    releases = asyncio.run(load_upgrade(_source(old), _source(new), _options(groups, kube_version, kubeconfig)))
-    return _report(_diff(*releases), settings)
+    loaded = _settings(settings)
+    reading = _options(groups, kube_version, kubeconfig, loaded)
+    return _report(_diff(*asyncio.run(load_upgrade(_source(old), _source(new), reading))), loaded)
 
 
 def check(
@@ -107,7 +110,8 @@ def check(
     from seatrial.conversion.rules import load_rules
     from seatrial.rehearsal.engine import RehearsalOptions
 
-    before, after, reading = _source(old), _source(new), _options(groups, kube_version, kubeconfig)
+    loaded = _settings(settings)
+    before, after, reading = _source(old), _source(new), _options(groups, kube_version, kubeconfig, loaded)
     named = [resources] if isinstance(resources, str | os.PathLike | Chart) else resources
     objects = [_source(one) for one in named] or ([before] if before.form is spec.SourceForm.CLUSTER else [])
     options = RehearsalOptions(conversion=load_rules(Path(conversion)) if conversion else None)
@@ -116,7 +120,7 @@ def check(
         return await checking.check(*await load_upgrade(before, after, reading), objects, reading, options)
 
     try:
-        return _report(asyncio.run(run()), settings)
+        return _report(asyncio.run(run()), loaded)
     except* SeatrialError as group:
         error = first_of(group)
     raise error
@@ -131,17 +135,21 @@ def _source(source: Source) -> spec.ManifestSource:
     return spec.ManifestSource(spec.SourceForm.PATH, os.fspath(source), os.fspath(source))
 
 
-def _options(groups: Sequence[str], kube_version: str | None, kubeconfig: _File | None) -> spec.SourceOptions:
+def _options(
+    groups: Sequence[str], kube_version: str | None, kubeconfig: _File | None, settings: Settings | None
+) -> spec.SourceOptions:
     cluster = ClusterOptions(kubeconfig=os.fspath(kubeconfig) if kubeconfig else None)
-    return spec.SourceOptions(cluster, (groups,) if isinstance(groups, str) else tuple(groups), kube_version)
+    options = spec.SourceOptions(cluster, (groups,) if isinstance(groups, str) else tuple(groups), kube_version)
+    return settings.reading(options) if settings else options
 
 
-def _report(report: model.Report, settings: _File | None) -> Report:
+def _settings(file: _File | None) -> Settings | None:
+    return load(Path(file), Settings)[0] if file else None
+
+
+def _report(report: model.Report, settings: Settings | None) -> Report:
     if settings:
-        from seatrial.model.settings import Settings
-        from seatrial.model.user_files import load
-
-        report = load(Path(settings), Settings)[0].apply(report, datetime.now(UTC).date())
+        report = settings.apply(report, datetime.now(UTC).date())
     return Report(cast(Any, report.verdict), tuple(map(_finding, report.findings)), report)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from seatrial.gitops.change import find_change
 from seatrial.model.progress import Progress
+from seatrial.model.source import SourceOptions
 from tests.support.sources import write_files
 from tests.support.web import Files
 
@@ -96,7 +97,7 @@ def umbrella(repository, version="1.0.0"):
 
 
 def change_since(reference="HEAD"):
-    return find_change(reference, None, Progress())
+    return find_change(reference, SourceOptions(), Progress())
 
 
 def fields_of(change):

@@ -18,6 +18,7 @@ from seatrial.output import FORMATS, RenderOptions, render
 if TYPE_CHECKING:
     from seatrial.model.findings import Report
     from seatrial.model.settings import Settings
+    from seatrial.model.source import SourceOptions
 
 _DEFAULT_SETTINGS = Path("seatrial.yaml")
 
@@ -43,6 +44,9 @@ class Reporting:
         from seatrial.model.user_files import load
 
         return load(self.settings_file or _DEFAULT_SETTINGS, Settings)[0]
+
+    def reading(self, options: "SourceOptions") -> "SourceOptions":
+        return self.settings.reading(options) if self.settings else options
 
     def finish(self, report: "Report", uses_settings: bool = True, copies: Sequence[tuple[str, Path]] = ()) -> int:
         """Prints the report, writes it to each of `copies` in that one's format, and returns the exit status."""
@@ -97,7 +101,7 @@ reporting_options = bundle(
         "settings_file",
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="Severities and exceptions. [default: seatrial.yaml, if it is there]",
+        help="Severities, exceptions and mirrors. [default: seatrial.yaml, if it is there]",
     ),
     click.option("--verbose", "-v", is_flag=True, help="Show every entry and every object."),
 )

@@ -28,6 +28,7 @@ from seatrial.model.findings import Finding
 from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
 from seatrial.model.rules.gitops import UNCHECKED
+from seatrial.model.source import SourceOptions
 from seatrial.model.text import join_names
 from seatrial.programs.run import run
 
@@ -80,12 +81,13 @@ class RepositoryChange:
     objects: RepositoryObjects = field(default_factory=RepositoryObjects)
 
 
-def find_change(reference: str, kube_version: str | None, progress: Progress) -> RepositoryChange:
+def find_change(reference: str, reading: SourceOptions, progress: Progress) -> RepositoryChange:
     top, commit = fork_point(reference)
     addresses = run("git", "remote", "--verbose", doing="list the remotes").decode(errors="replace").split()
     names = frozenset(filter(None, map(repository_name, addresses)))
     with contextlib.ExitStack() as stack:
-        remotes = Remotes(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seatrial-remote-"))), stack)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seatrial-remote-")))
+        remotes = Remotes(scratch, stack, reading.mirrors)
         old = stack.enter_context(committed(top, commit))
         new = work_tree(top, commit, old)
         change = RepositoryChange(top, commit, len(changed_paths(old, new)))
@@ -94,7 +96,8 @@ def find_change(reference: str, kube_version: str | None, progress: Progress) ->
             stack.callback(workers.shutdown, cancel_futures=True)
             progress.stage("Rendering the repository, before and after", unit="sources")
             sides = [
-                DesiredState(Repository(one, remotes, names, kube_version), workers, progress) for one in (old, new)
+                DesiredState(Repository(one, remotes, names, reading.kube_version), workers, progress)
+                for one in (old, new)
             ]
             _Comparison(change, *sides).run()
     return change

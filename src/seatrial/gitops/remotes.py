@@ -4,12 +4,12 @@ import contextlib
 import re
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from seatrial.gitops.snapshot import Snapshot, committed
-from seatrial.model.addresses import redact_url, without_credentials
+from seatrial.model.addresses import mirrored, redact_url, without_credentials
 from seatrial.model.errors import SeatrialError
 from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.programs.run import run
@@ -23,25 +23,26 @@ _ONLY_HTTP = ("protocol.allow=never", "protocol.https.allow=always", "protocol.h
 
 
 class Remotes:
-    def __init__(self, scratch: Path, stack: contextlib.ExitStack) -> None:
-        self._scratch, self._stack = scratch, stack
+    def __init__(self, scratch: Path, stack: contextlib.ExitStack, mirrors: Mapping[str, str]) -> None:
+        self._scratch, self._stack, self._mirrors = scratch, stack, mirrors
         self._results: dict[object, Any] = {}
         self._locks: dict[object, threading.Lock] = {}
 
     def file(self, url: str) -> bytes:
-        return self.once(url, lambda: download(url).encode())
+        return self.once(url, lambda: download(mirrored(url, self._mirrors)).encode())
 
     def chart(self, address: str, version: str) -> Path:
         name = redact_url(address) + (f"@{version}" if version else "")
         if re.search(r"[\s\0]", address) or "\0" in version:
             raise SeatrialError(f"{name} is not the address of a chart")
+        address = mirrored(address, self._mirrors)
         if not address.startswith("oci://"):
             require_tls(address, name)
         source = ManifestSource(SourceForm.HELM, name, address, version)
         return self.once((address, version), lambda: fetch_chart(source, self._folder()))
 
     def repository(self, url: str, revision: str) -> Snapshot:
-        url, revision = as_https(url), revision or "HEAD"
+        url, revision = mirrored(as_https(url), self._mirrors), revision or "HEAD"
         require_tls(url, redact_url(url))
         if not re.fullmatch(r"\w[\w./@+-]*", revision) or re.search(r"[\s\0]", url):
             raise SeatrialError(f"{revision} of {redact_url(url)} is not a branch, a tag or a commit")

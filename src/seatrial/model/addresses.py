@@ -1,7 +1,25 @@
-"""Removes credentials from URLs before they are printed, and tells which hosts are this machine."""
+"""Rewrites addresses for mirrors, removes their credentials before they are printed, and knows this machine's."""
 
 import ipaddress
 import re
+from collections.abc import Mapping
+
+
+def mirrored(address: str, mirrors: Mapping[str, str]) -> str:
+    """Replaces the longest prefix that has a mirror. `address` is that of a chart, a file, a repository or an image.
+
+    A prefix ends where a part of the address ends, so `ghcr.io/acme` does not match `ghcr.io/acme-labs`.
+    """
+    for prefix in sorted(mirrors, key=lambda prefix: len(prefix.rstrip("/")), reverse=True):
+        start = prefix.rstrip("/")
+        if not address.startswith(start):
+            continue
+        rest = address.removeprefix(start)
+        # After a bare host, a colon or an @ would name another server. After a path, they start a tag or a digest.
+        has_path = "/" in start.rpartition("://")[2]
+        if rest[:1] in ("", "/") or (has_path and (rest[0] in ":@?" or rest == ".git")):
+            return mirrors[prefix].rstrip("/") + rest
+    return address
 
 
 def without_credentials(text: str) -> str:

@@ -1,4 +1,4 @@
-"""`seatrial.yaml`: other severities, and exceptions that someone owns and that expire."""
+"""`seatrial.yaml`: other severities, exceptions that someone owns and that expire, and how sources are read."""
 
 from collections import Counter
 from dataclasses import replace
@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
 
+from seatrial.model.addresses import without_credentials
 from seatrial.model.document import Json
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding, Report, Severity
 from seatrial.model.paths import ANY, parse_path
 from seatrial.model.rules import rule_named
+from seatrial.model.source import SourceOptions
 from seatrial.model.text import pluralize
 from seatrial.model.user_files import Strict, Words
 
@@ -36,7 +38,16 @@ def _calendar_date(value: Any) -> date:
         raise ValueError("write the date as YYYY-MM-DD") from None
 
 
+def _address_prefix(text: str) -> str:
+    if without_credentials(text) != text:
+        raise ValueError("a mirror's address cannot hold a login or a query; log in with helm or git")
+    if not text.strip("/") or any(character.isspace() for character in text):
+        raise ValueError("write the start of an address, such as https://charts.example.com or ghcr.io/acme")
+    return text
+
+
 RuleName = Annotated[str, AfterValidator(_known_rule)]
+AddressPrefix = Annotated[str, AfterValidator(_address_prefix)]
 
 
 class Exemption(Strict):
@@ -94,6 +105,15 @@ class Settings(Strict):
     kind: Literal["Settings"]
     severities: dict[RuleName, Severity] | None = None
     exceptions: list[Exemption] | None = None
+    mirrors: dict[AddressPrefix, AddressPrefix] | None = None
+    ignore: list[Words] | None = None
+    variables: dict[Words, str] | None = None
+
+    def reading(self, options: SourceOptions) -> SourceOptions:
+        """Returns `options` with what the settings say about reading sources."""
+        return replace(
+            options, mirrors=self.mirrors or {}, ignore=tuple(self.ignore or ()), variables=self.variables or {}
+        )
 
     def apply(self, report: Report, today: date) -> Report:
         """An exception holds through the day on which it expires. Every one is listed, used or not."""

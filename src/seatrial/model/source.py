@@ -2,11 +2,12 @@
 
 import enum
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from seatrial.model.addresses import redact_url
+from seatrial.model.addresses import mirrored, redact_url
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.errors import SeatrialError
 
@@ -48,6 +49,11 @@ class ManifestSource:
     def __str__(self) -> str:
         return self.name
 
+    def through(self, mirrors: Mapping[str, str]) -> "ManifestSource":
+        """Returns the source as it is fetched. It keeps its name, so reports say what the user wrote."""
+        is_remote = self.form in (SourceForm.URL, SourceForm.HELM) and "://" in self.target
+        return replace(self, target=mirrored(self.target, mirrors)) if is_remote else self
+
 
 @dataclass(frozen=True)
 class SourceOptions:
@@ -61,6 +67,10 @@ class SourceOptions:
     release: tuple[str, str] | None = None
     # A chart's schema for its values can refer to any file or address, so that of an untrusted chart is not read.
     is_untrusted: bool = False
+    # These three come from the settings. `addresses.mirrored` applies the first.
+    mirrors: Mapping[str, str] = field(default_factory=dict, hash=False)
+    ignore: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 def parse_source(text: str, values: ChartValues | None = None) -> ManifestSource:

@@ -1,4 +1,4 @@
-"""Fetches and renders charts with the user's own helm, which contacts no cluster for that."""
+"""Renders charts with the user's own helm, which contacts no cluster for that."""
 
 import contextlib
 import hashlib
@@ -9,25 +9,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from seatrial.model.addresses import is_loopback, without_credentials
+from seatrial.model.addresses import without_credentials
 from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Json, ObjectRef, as_dict, metadata_of
 from seatrial.model.errors import SeatrialError
-from seatrial.model.paths import ANY, find
 from seatrial.model.reading import decode, parse, read_file
 from seatrial.model.release import SourceSummary
 from seatrial.model.source import ChartValues, ManifestSource, SourceOptions
 from seatrial.programs.run import run
 from seatrial.programs.scratch import unnamed_file
-from seatrial.sources.files import download
+from seatrial.sources.chart_download import DIGEST, download_chart
 from seatrial.sources.helm_errors import helm_cause
 from seatrial.sources.templates import origin_in_file
-
-_DIGEST = "sha256:"
-# Which of the two Go says depends on how the server's answer starts.
-_IS_PLAIN_HTTP = re.compile("HTTP response to HTTPS client|does not look like a TLS handshake").search
 
 _HEADER = re.compile(r"^---\r?\n# Source: [^/\n]*/(.*)\n", re.MULTILINE)
 
@@ -104,9 +98,9 @@ def chart_metadata(source: ManifestSource, chart: Path) -> Json:
 
 def fetch_chart(source: ManifestSource, scratch: Path) -> Path:
     """Returns the chart's folder or archive. A published chart is downloaded into `scratch`."""
-    digest = source.version if source.version.startswith(_DIGEST) else ""
+    digest = source.version if source.version.startswith(DIGEST) else ""
     if source.target.startswith("oci://"):
-        return _pull_from_registry(source, digest, scratch)
+        return download_chart(source, scratch)
     chart = Path(source.target)
     if "://" not in source.target and chart.exists():
         if source.version and not (digest and chart.is_file()):
@@ -114,8 +108,10 @@ def fetch_chart(source: ManifestSource, scratch: Path) -> Path:
     elif source.target.startswith((".", "/")) or "/" not in source.target:
         raise SeatrialError(f"{source}: no such chart on disk; a published one is repo/name, https://... or oci://...")
     else:
-        chart = _pull_from_repository(source, digest, scratch)
-    if digest and _DIGEST + hashlib.sha256(chart.read_bytes()).hexdigest() != digest:
+        chart = download_chart(source, scratch)
+        if source.target.endswith(".tgz") and source.version and not digest:
+            _require_version(source, chart)
+    if digest and DIGEST + hashlib.sha256(chart.read_bytes()).hexdigest() != digest:
         raise SeatrialError(f"{source}: the chart's archive does not have this digest")
     return chart
 
@@ -125,48 +121,6 @@ def _require_version(source: ManifestSource, chart: Path) -> None:
     version = chart_metadata(source, chart)["version"]
     if str(version).removeprefix("v") != source.version.removeprefix("v"):
         raise SeatrialError(f"{source}: the chart is version {version}")
-
-
-def _pull_from_registry(source: ManifestSource, digest: str, scratch: Path) -> Path:
-    reference, version = (f"{source.target}@{digest}", "") if digest else (source.target, source.version)
-    try:
-        return _pull(source, reference, version, scratch)
-    except SeatrialError as error:
-        # As with Docker, a registry on this machine may speak plain HTTP.
-        if _IS_PLAIN_HTTP(str(error)) and is_loopback(urlsplit(source.target).hostname):
-            return _pull(source, reference, version, scratch, "--plain-http")
-        raise
-
-
-def _pull_from_repository(source: ManifestSource, digest: str, scratch: Path) -> Path:
-    repository, _, name = source.target.rpartition("/")
-    if source.target.endswith(".tgz"):
-        chart = _pull(source, source.target, "", scratch)
-        if source.version and not digest:
-            _require_version(source, chart)
-        return chart
-    version = _version_with_digest(source, repository, name) if digest else source.version
-    if "://" in repository:
-        return _pull(source, name, version, scratch, f"--repo={repository}")
-    return _pull(source, source.target, version, scratch)
-
-
-def _version_with_digest(source: ManifestSource, repository: str, name: str) -> str:
-    if "://" in repository:
-        index = download(f"{repository}/index.yaml")
-    else:
-        cache = helm(source, "env", "HELM_REPOSITORY_CACHE").decode().strip()
-        index = read_file(Path(cache, f"{repository}-index.yaml"))
-    for document in parse(index, f"the index of {source}"):
-        for _, entry in find(document.data, ("entries", name, ANY)):
-            if str(as_dict(entry).get("digest")).removeprefix(_DIGEST) == source.version.removeprefix(_DIGEST):
-                return str(entry.get("version"))
-    raise SeatrialError(f"{source}: the repository lists no version with this digest")
-
-
-def _pull(source: ManifestSource, reference: str, version: str, scratch: Path, *flags: str) -> Path:
-    helm(source, "pull", f"--destination={scratch}", f"--version={version}", *flags, "--", reference)
-    return next(scratch.iterdir())
 
 
 def helm(source: ManifestSource, *arguments: str, cause: Callable[[str], str] = str.strip) -> bytes:

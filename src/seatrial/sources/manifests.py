@@ -65,6 +65,7 @@ def read_manifests(
     source: ManifestSource, options: SourceOptions, summary: SourceSummary
 ) -> Iterator[tuple[Document, CrdDelivery]]:
     """What runs another program is imported only for a source that needs it, so that a plain `diff` starts fast."""
+    source = source.through(options.mirrors)
     if source.form is SourceForm.HELM:
         from seatrial.sources.helm import render_chart
 

@@ -82,11 +82,12 @@ async def make_plan(request: UpgradeFile, options: PlanOptions, progress: Progre
     source = request.sources[0]
     if source.form is SourceForm.CLUSTER and source.target:
         options = replace(options, cluster=replace(options.cluster, context=source.target))
+    mirrors = (options.settings and options.settings.mirrors) or {}
     result = PlanResult()
     with private_folder() as scratch:
         async with Client(resolve_target(options.cluster)) as client:
             try:
-                inputs = await read_inputs(request, client, scratch, progress)
+                inputs = await read_inputs(request, client, scratch, progress, mirrors)
                 await _Planner(request, inputs, client, options, scratch, progress).fill(result)
             except UpgradeStoppedError as error:
                 result.findings += error.findings

@@ -68,7 +68,7 @@ def check(
         raise click.UsageError("--conversion-webhook-ca needs --conversion-webhook")
     if changed_since is not None and (old is not None or flags != SourceFlags()):
         raise click.UsageError("--changed-since finds the releases and their values; give no OLD, NEW or flag for them")
-    reading = flags.options(cluster, kube_version)
+    reading = reporting.reading(flags.options(cluster, kube_version))
     rules = None
     if conversion:
         from seatrial.conversion.rules import load_rules
@@ -87,7 +87,7 @@ def check(
 
         named = [flags.source(text) for text in resources]
         with drawn_progress() as progress:
-            change = find_change(changed_since, kube_version, progress)
+            change = find_change(changed_since, reading, progress)
             report = run_async(check_change(change, named, reading, options, progress))
         return reporting.finish(report, copies=copies)
     if old is None or new is None:

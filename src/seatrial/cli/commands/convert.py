@@ -93,7 +93,7 @@ def _suggest(old: str, new: str, reporting: Reporting, flags: SourceFlags, clust
     from seatrial.sources.release import load_upgrade
 
     before, after, _ = flags.upgrade(old, new)
-    suggestion = suggest(*run_async(load_upgrade(before, after, flags.options(cluster))))
+    suggestion = suggest(*run_async(load_upgrade(before, after, reporting.reading(flags.options(cluster)))))
     click.echo(dump(suggestion.to_json()) if reporting.output == "json" else suggestion.to_yaml(), nl=False)
     click.echo(
         f"Drafted {pluralize(len(suggestion.rules), 'rule')}, with {pluralize(suggestion.gaps, 'gap')}.", err=True

@@ -29,7 +29,7 @@ def diff(
     from seatrial.sources.release import load_upgrade, release_from_files
 
     before, after, _ = flags.upgrade(old, new)
-    options = flags.options(cluster, kube_version)
+    options = reporting.reading(flags.options(cluster, kube_version))
     if SourceForm.CLUSTER in (before.form, after.form):
         releases = run_async(load_upgrade(before, after, options))
     else:

@@ -61,7 +61,8 @@ def retire(
     sources = [flags.source(text) for text in resources]
     version = version.rpartition("/")[2]
     write_options = WriteOptions(SavedObjects(default_save_file()), dry_run, allow_loss)
-    request = retiring.RetireOptions(crd, version, write_options, sources, flags.options(cluster), etcd, observe, force)
+    reading = reporting.reading(flags.options(cluster))
+    request = retiring.RetireOptions(crd, version, write_options, sources, reading, etcd, observe, force)
 
     async def work() -> retiring.RetireResult:
         async with Client(resolve_target(cluster)) as client:

@@ -64,10 +64,11 @@ def storage(
     from seatrial.storage.stored_versions import StorageQuery, report_storage
 
     check_etcd_flags(etcd)
+    reading = reporting.reading(flags.options(cluster))
 
     async def work() -> Report:
         target = resolve_target(cluster)
-        release = None if new is None else await load_release(flags.source(new), flags.options(cluster))
+        release = None if new is None else await load_release(flags.source(new), reading)
         query = StorageQuery(resources, flags.groups, release, etcd, cluster.namespace, observe, reporting.verbose)
         async with Client(target) as client:
             with drawn_progress() as progress:

@@ -1,6 +1,6 @@
 """Reads all that a plan is made from: the cluster, the releases and the conversion rules."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,7 +58,9 @@ class PlanInputs:
     unverified: list[str]
 
 
-async def read_inputs(request: UpgradeFile, client: Client, scratch: Path, progress: Progress) -> PlanInputs:
+async def read_inputs(
+    request: UpgradeFile, client: Client, scratch: Path, progress: Progress, mirrors: Mapping[str, str]
+) -> PlanInputs:
     spec, base = request.spec, request.path.parent
     conversion = RulesText(file=spec.conversion, text=read_file(base / spec.conversion)) if spec.conversion else None
     rules = parse_rules(conversion.text, str(base / conversion.file)) if conversion else Rules([])
@@ -69,7 +71,9 @@ async def read_inputs(request: UpgradeFile, client: Client, scratch: Path, progr
     # The installed release, if it has a source, is read last.
     sources = later if first.form is SourceForm.CLUSTER else [*later, first]
     copies = [
-        copy_chart(source, scratch / f"release-{index}", base) if source.form is SourceForm.HELM else PinnedInputs()
+        copy_chart(source.through(mirrors), scratch / f"release-{index}", base)
+        if source.form is SourceForm.HELM
+        else PinnedInputs()
         for index, source in enumerate(sources)
     ]
     chart = copies[0].chart
@@ -82,7 +86,7 @@ async def read_inputs(request: UpgradeFile, client: Client, scratch: Path, progr
         ]
     release_name = installed.release if installed else spec.operator.release or chart_name
     given_namespace = installed.namespace if installed else spec.operator.namespace
-    options = SourceOptions(kube_version=cluster.kubernetes, api_versions=await _api_versions(client))
+    options = SourceOptions(kube_version=cluster.kubernetes, api_versions=await _api_versions(client), mirrors=mirrors)
 
     def render(namespace: str) -> tuple[SourceOptions, list[Release]]:
         own = replace(options, release=(namespace, release_name) if release_name else None)
