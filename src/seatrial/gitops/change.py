@@ -15,14 +15,15 @@ from functools import cached_property
 from pathlib import Path
 
 from seatrial.gitops.crd_pairs import CrdPair, pair_crds
-from seatrial.gitops.deployable import Deployable, VersionChange, each_of, sentence, version_changes
+from seatrial.gitops.deployable import Deployable, each_of, sentence, version_changes
 from seatrial.gitops.desired_state import DesiredState
 from seatrial.gitops.lookup import Key, Repository
 from seatrial.gitops.objects import RepositoryObjects, gather_objects, has_edits
 from seatrial.gitops.remotes import Remotes, repository_name
 from seatrial.gitops.snapshot import Snapshot, committed, fork_point, work_tree
+from seatrial.model.change_summary import Bump, VersionChange
 from seatrial.model.crd import KIND, Crd
-from seatrial.model.document import Json, Location, Origin
+from seatrial.model.document import Location, Origin
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.ledger import Ledger
@@ -48,24 +49,6 @@ _INSTALLS = re.compile(r"\bhelm +(upgrade|install|template)\b|\bkubectl\b.* (app
 _WORKERS = 6
 # This part of the ledger holds each chart, overlay or file that changed, and whose CRDs are to be compared.
 CHANGES = "changes"
-
-
-@dataclass(frozen=True)
-class Bump:
-    """A bump is a change to the version or to the CRDs of a deployable."""
-
-    name: str
-    old: str
-    new: str
-    location: Location
-    crds: tuple[str, ...]
-    is_complete: bool
-    versions: tuple[VersionChange, ...]
-
-    def to_json(self) -> Json:
-        versions = {side: version for side, version in (("from", self.old), ("to", self.new)) if version}
-        rest = {"location": self.location.to_json(), "crds": list(self.crds), "complete": self.is_complete}
-        return {"name": self.name} | versions | rest
 
 
 @dataclass
@@ -95,10 +78,7 @@ def find_change(reference: str, reading: SourceOptions, progress: Progress) -> R
             workers = ThreadPoolExecutor(_WORKERS)
             stack.callback(workers.shutdown, cancel_futures=True)
             progress.stage("Rendering the repository, before and after", unit="sources")
-            sides = [
-                DesiredState(Repository(one, remotes, names, reading.kube_version), workers, progress)
-                for one in (old, new)
-            ]
+            sides = [DesiredState(Repository(one, remotes, names, reading), workers, progress) for one in (old, new)]
             _Comparison(change, *sides).run()
     return change
 

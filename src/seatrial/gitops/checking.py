@@ -6,10 +6,11 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from seatrial.check.report import rollback_summary
-from seatrial.gitops.change import CHANGES, Bump, RepositoryChange
+from seatrial.gitops.change import CHANGES, RepositoryChange
 from seatrial.gitops.crd_pairs import CrdPair, sandbox_batches
 from seatrial.gitops.deployable import each_of
 from seatrial.gitops.lookup import Key
+from seatrial.model.change_summary import Bump, ChangeSummary
 from seatrial.model.crd import Crd, CrdDelivery
 from seatrial.model.document import Location, group_and_kind
 from seatrial.model.findings import Coverage, Finding, Report
@@ -56,13 +57,14 @@ async def check_change(
     else:
         extent = "" if is_complete else ", in what could be rendered"
         extra, remarks = {}, [f"No CRD changed since {change.commit[:12]}{extent}."]
-    bumps = [replace(bump, location=_from_current_folder(bump.location, change)).to_json() for bump in change.bumps]
+    bumps = [replace(bump, location=_from_current_folder(bump.location, change)) for bump in change.bumps]
     return Report(
         sorted(unique.values(), key=reading_order),
         _coverage(change, results, bool(resources)),
-        extra | {"base": change.commit, "bumps": bumps},
+        extra,
         [*_describe_bumps(change.bumps), *remarks],
         title=_title(change.bumps),
+        change=ChangeSummary(change.commit, tuple(bumps)),
     )
 
 

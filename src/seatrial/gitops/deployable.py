@@ -4,19 +4,22 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from seatrial.gitops.remotes import Remotes
 from seatrial.gitops.snapshot import Snapshot
 from seatrial.model.addresses import without_credentials
+from seatrial.model.change_summary import VersionChange
 from seatrial.model.crd import CrdDelivery
-from seatrial.model.document import Document, Location, Origin
+from seatrial.model.document import Document, Json, Location, Origin
 from seatrial.model.paths import value_at
 from seatrial.model.release import SourceSummary
 from seatrial.model.text import join_names, shorten
 
 # An object that no file of the repository spells out has this origin, until it gets that of its deployable.
 UNKNOWN_ORIGIN = Origin(Location(""))
+# A deployable with this destination goes to a cluster that the repository does not name, which may be any of them.
+ANY_CLUSTER = "*"
 _IS_PINNED = re.compile(r"v?[0-9]+\.[0-9]+\.[0-9]+([-+][\w.+-]*)?|(sha256:)?[0-9a-f]{7,}").fullmatch
 
 
@@ -41,6 +44,31 @@ class MissingValues:
     cause: str
     # They set this key, if they are a single value.
     target: str = ""
+
+
+def _never(_: Json) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class SyncPolicy:
+    """This says how a tool applies a deployable, and what it deletes. The default is that of a tool that prunes."""
+
+    # Messages call the tool by this name.
+    tool: str = ""
+    # It runs `helm upgrade`. Otherwise it applies what was rendered, even if that came from a chart.
+    runs_helm: bool = False
+    # If this changes, the tool removes what it installed and installs it again. It completes "its ... changes".
+    identity: tuple[tuple[str, str], ...] = ()
+    # It deletes an object that the deployable no longer gives.
+    prunes: bool = True
+    # It deletes all the objects when the deployable itself is removed.
+    cascades: bool = True
+    # These say whether an object asks to be spared in each of those two cases, as by an annotation.
+    spares_from_pruning: Callable[[Json], bool] = _never
+    spares_from_cascade: Callable[[Json], bool] = _never
+    # This says whether it deletes an object and creates it again, when the server refuses the update.
+    recreates: Callable[[Json], bool] = _never
 
 
 @dataclass
@@ -79,6 +107,13 @@ class Deployable:
     creates_crds: bool = False
     # This is false if a failure to render hides no object, as with an OLM Subscription, which installs an operator.
     may_hold_objects: bool = True
+    # It goes to the cluster of this name. With none, it goes to the cluster that its deployer is in.
+    destination: str = ""
+    policy: SyncPolicy = SyncPolicy()
+    # It deploys the manifests of this very repository. Once one does, a manifest that none reaches is not deployed.
+    syncs_repository: bool = False
+    # This is the next step if it cannot be rendered, such as a setting to add.
+    remedy: str = ""
 
     @property
     def version(self) -> str:
@@ -88,15 +123,6 @@ class Deployable:
         """Deployables that are bound to render alike share one result, on both sides of a change."""
         served = tuple(sorted(set(served))) if self.has_chart else ()
         return remotes.once((self.fingerprint, served), lambda: self.render(served))
-
-
-class VersionChange(NamedTuple):
-    name: str
-    old: str
-    new: str
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.old or 'latest'} → {self.new or 'latest'}"
 
 
 def version_changes(old: Deployable, new: Deployable) -> list[VersionChange]:

@@ -46,6 +46,8 @@ _READERS: dict[tuple[str, str], Callable[[Document, Lookup], Iterator[Deployable
     ("argoproj.io", "Application"): argo.application,
     ("argoproj.io", "ApplicationSet"): argo.application_set,
 }
+# These tools start at a file, not at an object. Each function yields its deployables, each with the file it starts at.
+_FILE_READERS: list[Callable[[Repository], Iterator[tuple[str, Deployable]]]] = []
 # These can deploy anything, in ways that only their controllers can render.
 _OTHER_DEPLOYERS = frozenset(
     {
@@ -91,6 +93,11 @@ class DesiredState:
         self._reached: set[tuple[str, str, str]] = set()
         self._used: set[str] = set()
         self._served: set[str] = set()
+        for read in _FILE_READERS:
+            for path, deployable in read(repository):
+                self.entry_points[deployable.name] = path
+                self.files_read.add(path)
+                self._add((), deployable)
 
     def extend(self, is_wanted: Callable[[Key, Deployable], bool]) -> bool:
         """Renders each wanted deployable, and those that it leads to. Returns whether there was any."""

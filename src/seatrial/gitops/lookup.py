@@ -10,6 +10,7 @@ from seatrial.gitops.remotes import Remotes, repository_name
 from seatrial.gitops.snapshot import Snapshot
 from seatrial.model.document import Document, as_dict
 from seatrial.model.errors import SeatrialError
+from seatrial.model.source import SourceOptions
 from seatrial.model.text import join_names
 
 # A key holds the names of a deployable and of those that led to it, outermost first.
@@ -23,12 +24,17 @@ class Repository:
     remotes: Remotes
     # These are the addresses of its git remotes, as `repository_name` gives them.
     names: frozenset[str]
-    kube_version: str | None
+    options: SourceOptions
+
+    @property
+    def kube_version(self) -> str | None:
+        return self.options.kube_version
 
     def is_own(self, url: str, revision: str, path: str) -> bool:
-        """A fork or a mirror has another address, so a folder that is here counts too."""
-        is_here = path != "." and bool(path in self.snapshot.files or self.snapshot.below(path))
-        return is_branch(revision) and (repository_name(url) in self.names or is_here)
+        """The address decides. Only a repository with no remote has none to compare, and goes by its folders."""
+        if self.names:
+            return is_branch(revision) and repository_name(url) in self.names
+        return is_branch(revision) and path != "." and bool(path in self.snapshot.files or self.snapshot.below(path))
 
 
 @dataclass

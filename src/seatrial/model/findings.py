@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from seatrial.model.change_summary import ChangeSummary
 from seatrial.model.document import Json, Location, ObjectRef
 from seatrial.model.paths import FieldPath, format_path
 
@@ -66,6 +67,8 @@ class Finding:
     hits: int | None = None
     # The object's team under `--group-by`.
     group: str = ""
+    # In a repository with several clusters, it holds for these.
+    clusters: tuple[str, ...] = ()
     # A whole object that shows the change.
     witness: Json | None = None
     # Further keys of the JSON form. They are only printed: what code decides by has a field.
@@ -108,6 +111,7 @@ class Finding:
             "fix": self.fix,
             "unverified": self.unverified,
             "group": self.group,
+            "clusters": list(self.clusters),
             "witness": self.witness,
         }
         hits = {} if self.hits is None else {"hits": self.hits}
@@ -179,6 +183,8 @@ class Report:
     title: str = ""
     # How a command that acts ended, such as "rolled back". People read it in place of the verdict.
     outcome: str = ""
+    # Only a check of a change to a repository has this.
+    change: ChangeSummary | None = None
 
     def fails(self, gate: Gate) -> bool:
         return any(map(gate.fails, self.findings))
@@ -196,4 +202,5 @@ class Report:
             "verdict": self.verdict,
             "coverage": self.coverage.to_json(),
             "findings": [finding.to_json() for finding in self.findings],
+            **(self.change.to_json() if self.change else {}),
         } | self.extra

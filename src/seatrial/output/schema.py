@@ -1,5 +1,6 @@
 """The JSON Schema of `-o json`. It allows further keys, since readers must ignore those that they do not know."""
 
+from seatrial.model.change_summary import FileStatus
 from seatrial.model.document import Json
 from seatrial.model.findings import REPORT_FORMAT, Severity
 
@@ -15,6 +16,7 @@ def report_schema() -> Json:
         object=_object({"apiVersion": _TEXT, "kind": _TEXT}, namespace=_TEXT, name=_TEXT),
         location=location,
         hits=_COUNT,
+        clusters=_list(_TEXT),
         witness={"type": "object"},
         confirmed=_FLAG,
         unverified=_FLAG,
@@ -37,7 +39,9 @@ def report_schema() -> Json:
         severities=_map(severity),
         exceptions=_list(_object(exception | {"status": status, "findings": findings}, **selectors)),
         base=_TEXT,
-        bumps=_list(_object(bump, **dict.fromkeys(["from", "to"], _TEXT))),
+        bumps=_list(_object(bump, **dict.fromkeys(["from", "to"], _TEXT), clusters=_list(_TEXT))),
+        clusters=_list(_TEXT),
+        files=_list(_object({"file": _TEXT, "status": {"enum": [one.value for one in FileStatus]}}, reason=_TEXT)),
     )
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Report"}
     return head | report | {"$defs": {"finding": finding}}
