@@ -1,11 +1,12 @@
 """One release of an operator, and what was skipped while a source was read."""
 
+import enum
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from seatrial.model.crd import Crd, CrdDelivery
-from seatrial.model.document import Json, Location, ObjectRef
+from seatrial.model.document import Document, Json, Location, ObjectRef
 from seatrial.model.findings import Finding
 from seatrial.model.rules.objects import UNRENDERED
 from seatrial.model.source import ManifestSource
@@ -44,6 +45,55 @@ class SourceSummary:
     chart: tuple[str, str] | None = None
 
 
+class CrdPolicy(enum.Enum):
+    """What an installer does with a chart's crds/ folder. These are Flux's three words."""
+
+    SKIP = enum.auto()
+    CREATE = enum.auto()
+    REPLACE = enum.auto()
+
+
+@dataclass(frozen=True)
+class ChartInstall:
+    """Helm installs the release."""
+
+    # It carries the values. A chart that is not on disk is fetched.
+    chart: ManifestSource
+    namespace: str
+    name: str
+    # None is what Helm does by itself: an install creates them, and an upgrade skips them.
+    crds: CrdPolicy | None = None
+    # Helm takes over objects that the release does not own, as it does under Flux.
+    takes_ownership: bool = False
+    # Helm takes over fields that another manager owns, as it does under Flux.
+    forces_conflicts: bool = False
+    # Helm replaces objects, as with --force.
+    replaces: bool = False
+    runs_hooks: bool = True
+    # It gets the rendered manifests as YAML, and returns them changed. It may block, and raise SeatrialError.
+    post_renderer: Callable[[bytes], bytes] | None = None
+    # Findings about the release as a whole point here, such as at a HelmRelease.
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class ManifestInstall:
+    """The release is applied on the server, as kubectl, Argo CD and Flux's Kustomizations do."""
+
+    # They include the CRDs.
+    documents: Sequence[Document] = field(repr=False)
+    # Objects that name no namespace go here.
+    namespace: str = "default"
+    # Says whether the installer deletes an object, given as it is installed, once it leaves. None deletes nothing.
+    prunes: Callable[[Json], bool] | None = None
+    # Says whether the installer deletes an object and creates it again if it cannot be updated. None never does.
+    recreates: Callable[[Json], bool] | None = None
+    location: Location | None = None
+
+
+Install = ChartInstall | ManifestInstall
+
+
 @dataclass(frozen=True)
 class Release:
     """All that a release ships. Only a command that installs it keeps `manifests`, `hooks` and `pins`."""
@@ -62,6 +112,8 @@ class Release:
     # The server's version, when the release was read from a cluster.
     cluster_version: str | None = None
     summary: SourceSummary = field(default_factory=SourceSummary)
+    # How a rehearsal installs it. Without this, only its CRDs are tried.
+    install: Install | None = None
 
     @property
     def groups(self) -> tuple[str, ...]:

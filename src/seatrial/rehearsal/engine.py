@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
 from seatrial.model.rules.crds import UPDATE_REFUSED
 from seatrial.model.rules.schema import CEL_COST_UNVERIFIED
+from seatrial.rehearsal.observer import Observer
 from seatrial.rehearsal.results import CheckResult, result_of
 from seatrial.rehearsal.scenario import ClusterState, Scenario
 from seatrial.sandbox.session import SandboxSession, open_sandbox
@@ -36,6 +37,8 @@ class RehearsalOptions:
     conversion: "Rules | None" = None
     # The rules will be run on stored objects too, as a plan does.
     converts_stored: bool = False
+    # Each makes a further observer for one run of the releases.
+    observers: Sequence[Callable[[], Observer]] = ()
 
 
 async def rehearse(scenario: Scenario, options: RehearsalOptions, progress: Progress) -> CheckResult:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seatrial.model.crd import KIND
+from seatrial.model.document import Json, ObjectRef
 from seatrial.model.findings import CheckCount, Finding
 from seatrial.model.paths import format_path
 from seatrial.model.release import Release, unrendered_finding
@@ -14,6 +15,38 @@ from seatrial.model.rules.objects import INVALID, LOSES_FIELD, STUCK
 CRDS = "crds"
 NEVER_CHECKED = ("admission webhooks and policies", "the operator's behaviour")
 _GRAVEST_FIRST = (LOSES_FIELD.name, STUCK.name, INVALID.name)
+
+
+@dataclass(frozen=True)
+class ReleaseResult:
+    """What the installer did to one release in the sandbox."""
+
+    name: str
+    # These are the chart's versions, or the sources' names. A first install lacks one, and an uninstall the other.
+    old: str | None
+    new: str | None
+    # This is "Helm v4.0.0", or "server-side apply".
+    installer: str
+    added: list[ObjectRef]
+    changed: list[ObjectRef]
+    # These leave the release, and the installer deletes them.
+    removed: list[ObjectRef]
+    # These leave the release, and stay in the cluster.
+    kept: list[ObjectRef]
+    # None means that it could not be tried.
+    upgrades: bool | None
+    rolls_back: bool | None
+
+    def to_json(self) -> Json:
+        lists = {"added": self.added, "changed": self.changed, "removed": self.removed, "kept": self.kept}
+        return {
+            "name": self.name,
+            "from": self.old,
+            "to": self.new,
+            "installer": self.installer,
+            "upgrades": self.upgrades,
+            "rollsBack": self.rolls_back,
+        } | {key: [ref.to_json() for ref in refs] for key, refs in lists.items()}
 
 
 @dataclass(frozen=True)
@@ -27,6 +60,8 @@ class CheckResult:
     # The number of objects, and the sandbox's version, are None where no sandbox ran.
     objects: int | None = None
     kubernetes: str | None = None
+    # There is one for each change whose installer was run, in the scenario's order.
+    releases: list[ReleaseResult] = field(default_factory=list)
 
 
 def result_of(releases: Sequence[Release], findings: Iterable[Finding], not_checked: Iterable[str]) -> CheckResult:

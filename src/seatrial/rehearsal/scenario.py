@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
+from seatrial.kube.target import Target
 from seatrial.model.crd import Crd, served_types
+from seatrial.model.document import Document
 from seatrial.model.release import Release, SourceSummary
 from seatrial.model.source import ManifestSource, SourceForm, SourceOptions
 from seatrial.sources.objects import SourceObject, read_objects
@@ -31,6 +33,12 @@ class ClusterState:
     namespace: str | None = None
     # What could not be read among the objects is kept here.
     summary: SourceSummary = field(default_factory=SourceSummary)
+    # What else the cluster has, such as other releases' CRDs, Namespaces and Services. It is there, and is not checked.
+    existing: Sequence[Document] = field(default=(), kw_only=True, repr=False)
+    # Further APIs that it serves, each as GROUP/VERSION or GROUP/VERSION/KIND.
+    api_versions: Sequence[str] = field(default=(), kw_only=True)
+    # The cluster itself, if the releases start from what is installed there. It is only read.
+    cluster: Target | None = field(default=None, kw_only=True)
 
     @staticmethod
     def from_sources(
@@ -48,15 +56,24 @@ class ClusterState:
 
 @dataclass(frozen=True)
 class ReleaseChange:
-    """`new` takes the place of `old`, so a CRD that only `old` has goes away."""
+    """`new` takes the place of `old`, so a CRD that only `old` has goes away.
+
+    The `install` of each says how it gets into the sandbox. If only `new` has one, this is a first install, or the
+    upgrade of the release that `ClusterState.cluster` holds. If only `old` has one, this is an uninstall.
+    """
 
     old: Release
     new: Release
 
+    @property
+    def is_run(self) -> bool:
+        """Says whether an installer is run. Otherwise only the CRDs are tried, on a lighter server."""
+        return bool(self.old.install or self.new.install)
+
 
 @dataclass(frozen=True)
 class Scenario:
-    """The changes happen together, and no two of them have the same CRD."""
+    """The releases are installed in this order, and then upgraded in this order. A CRD may move between them."""
 
     state: ClusterState
     changes: Sequence[ReleaseChange]
