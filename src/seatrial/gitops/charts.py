@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from seatrial.gitops.deployable import (
@@ -55,6 +55,10 @@ class HelmSettings:
     crds_folder: CrdDelivery | None = CrdDelivery.UNKNOWN
     templates: CrdDelivery = CrdDelivery.UNKNOWN
     kube_version: str | None = None
+    # The chart is told that the cluster serves these, in place of what it does serve.
+    api_versions: tuple[str, ...] = ()
+    # If charts/ has a copy of every dependency, the tool renders those, whatever versions Chart.yaml asks for.
+    prefers_vendored: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,10 @@ def local_chart(
 ) -> Deployable:
     files, dependencies = _chart_inputs(snapshot, folder, _DEEPEST_DEPENDENCY), _dependencies(snapshot, folder)
     published = [one for one in dependencies if one.repository and not one.repository.startswith("file://")]
+    copies = _vendored_versions(snapshot, folder) if settings.prefers_vendored else {}
+    is_vendored = bool(copies) and all(one.name in copies for one in dependencies)
+    if is_vendored:
+        published = [replace(one, version=copies[one.name]) for one in published]
 
     def origin_of(document: Document, staging: StagingFolder) -> Origin:
         written = document.origin.start.file or ""
@@ -100,7 +108,7 @@ def local_chart(
 
     def render(served: tuple[str, ...]) -> RenderResult:
         with StagingFolder() as staging:
-            _assemble(snapshot, remotes, folder, staging, "chart")
+            _assemble(snapshot, remotes, folder, staging, "chart", is_vendored)
             documents = _template(staging.root / "chart", name, settings, served)
             placed = [(Document(one.data, origin_of(one, staging)), delivery) for one, delivery in documents]
             return RenderResult(placed, chart=_contents_of(staging.root / "chart"))
@@ -149,10 +157,25 @@ def _chart_inputs(snapshot: Snapshot, folder: str, depth: int) -> set[str]:
     return files
 
 
-def _assemble(snapshot: Snapshot, remotes: Remotes, folder: str, staging: StagingFolder, place: str) -> None:
+def _vendored_versions(snapshot: Snapshot, folder: str) -> dict[str, str]:
+    """Returns the version of each chart in charts/, by its name."""
+    versions = {}
+    for path in snapshot.below(join(folder, "charts")):
+        relative = path.removeprefix(f"{folder}/")
+        if archive := re.fullmatch(r"charts/([^/]+?)-(v?[0-9]+\.[^/]*)\.tgz", relative):
+            versions[archive[1]] = archive[2]
+        elif re.fullmatch(rf"charts/[^/]+/{CHART}", relative):
+            metadata = snapshot.data(path)
+            versions[text_at(metadata, "name")] = text_at(metadata, "version")
+    return versions
+
+
+def _assemble(
+    snapshot: Snapshot, remotes: Remotes, folder: str, staging: StagingFolder, place: str, is_vendored: bool = False
+) -> None:
     """Helm would render a stale copy in charts/ without a word, so each dependency is the version that is asked for."""
     inside = {path: path.removeprefix(f"{folder}/") for path in snapshot.below(folder)}
-    needed = [one for one in _dependencies(snapshot, folder) if one.repository]
+    needed = [one for one in _dependencies(snapshot, folder) if one.repository and not is_vendored]
     replaced = {one.name for one in needed if not _is_vendored(snapshot, folder, one)}
     for path, relative in inside.items():
         copy = re.match(r"charts/([^/]+?)(/|-v?[0-9][^/]*\.tgz$)", relative)
@@ -182,7 +205,10 @@ def _template(
     release = settings.release if _IS_RELEASE_NAME(settings.release) else "release"
     namespace = settings.namespace if _IS_RELEASE_NAME(settings.namespace) else "default"
     options = SourceOptions(
-        kube_version=settings.kube_version, api_versions=served, release=(namespace, release), is_untrusted=True
+        kube_version=settings.kube_version,
+        api_versions=settings.api_versions or served,
+        release=(namespace, release),
+        is_untrusted=True,
     )
     if any("\0" in assignment for assignment in settings.assignments + settings.text_assignments):
         raise SeatrialError("a parameter holds a NUL")

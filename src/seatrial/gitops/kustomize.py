@@ -208,6 +208,8 @@ class _Writer:
             text_at(chart, "namespace") or text_at(settings, "namespace"),
             (*values, *(self._values(folder, file) for file in more)),
             crds_folder=CrdDelivery.UNKNOWN if as_dict(chart).get("includeCRDs") else None,
+            kube_version=text_at(chart, "kubeVersion") or None,
+            api_versions=tuple(map(str, list_at(chart, "apiVersions"))),
         )
         home = _chart_home(settings, folder, chart)
         if not repository or join(home, CHART) in self._snapshot.files:

@@ -13,7 +13,7 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding, Report, Severity
 from seatrial.model.paths import ANY, parse_path
 from seatrial.model.rules import rule_named
-from seatrial.model.source import SourceOptions
+from seatrial.model.source import ArgoCluster, HelmfileOptions, SourceOptions
 from seatrial.model.text import pluralize
 from seatrial.model.user_files import Strict, Words
 
@@ -100,6 +100,34 @@ class Exemption(Strict):
         return f"{' '.join(filter(None, selectors))} ({self.owner}, until {self.expires}: {self.reason})"
 
 
+class RegisteredCluster(Strict):
+    """Stands for the Secret that registers a cluster with Argo CD."""
+
+    name: Words
+    server: Words | None = None
+    labels: dict[Words, str] | None = None
+    annotations: dict[Words, str] | None = None
+
+
+class ArgoSettings(Strict):
+    clusters: list[RegisteredCluster] | None = None
+
+    def registered(self) -> tuple[ArgoCluster, ...]:
+        return tuple(
+            ArgoCluster(one.name, one.server or "", one.labels or {}, one.annotations or {})
+            for one in self.clusters or ()
+        )
+
+
+class HelmfileSettings(Strict):
+    environments: list[Words] | None = None
+    allow: list[Literal["exec", "secrets"]] | None = None
+
+    def options(self) -> HelmfileOptions:
+        allowed = self.allow or []
+        return HelmfileOptions(tuple(self.environments or ()), "exec" in allowed, "secrets" in allowed)
+
+
 class Settings(Strict):
     api_version: Literal["seatrial.dev/v1"]
     kind: Literal["Settings"]
@@ -108,11 +136,18 @@ class Settings(Strict):
     mirrors: dict[AddressPrefix, AddressPrefix] | None = None
     ignore: list[Words] | None = None
     variables: dict[Words, str] | None = None
+    argocd: ArgoSettings | None = None
+    helmfile: HelmfileSettings | None = None
 
     def reading(self, options: SourceOptions) -> SourceOptions:
         """Returns `options` with what the settings say about reading sources."""
         return replace(
-            options, mirrors=self.mirrors or {}, ignore=tuple(self.ignore or ()), variables=self.variables or {}
+            options,
+            mirrors=self.mirrors or {},
+            ignore=tuple(self.ignore or ()),
+            variables=self.variables or {},
+            argo_clusters=(self.argocd or ArgoSettings()).registered(),
+            helmfile=(self.helmfile or HelmfileSettings()).options(),
         )
 
     def apply(self, report: Report, today: date) -> Report:

@@ -56,6 +56,25 @@ class ManifestSource:
 
 
 @dataclass(frozen=True)
+class ArgoCluster:
+    """Argo CD knows this much of a cluster that is registered with it."""
+
+    name: str
+    server: str
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    annotations: Mapping[str, str] = field(default_factory=dict, hash=False)
+    project: str = ""
+
+
+@dataclass(frozen=True)
+class HelmfileOptions:
+    # None given means all that each helmfile defines.
+    environments: tuple[str, ...] = ()
+    allows_exec: bool = False
+    allows_secrets: bool = False
+
+
+@dataclass(frozen=True)
 class SourceOptions:
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
     # An API group may hold `*`. None given means all.
@@ -71,6 +90,11 @@ class SourceOptions:
     mirrors: Mapping[str, str] = field(default_factory=dict, hash=False)
     ignore: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # These two come from the settings too. They say how a GitOps repository is rendered.
+    argo_clusters: tuple[ArgoCluster, ...] = ()
+    helmfile: HelmfileOptions = HelmfileOptions()
+    # This shell command renders a repository, in place of the tools that Seatrial knows.
+    render_command: str = ""
 
 
 def parse_source(text: str, values: ChartValues | None = None) -> ManifestSource:
