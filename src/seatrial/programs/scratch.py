@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PREFIX = "seatrial-sandbox-"
+_LONGEST_SOCKET_PATH = 100
 
 
 @contextlib.contextmanager
@@ -39,6 +40,19 @@ def unnamed_file(content: bytes = b"") -> Iterator[Path]:
             (folder / "file").touch(0o600)
             (folder / "file").write_bytes(content)
             yield folder / "file"
+
+
+@contextlib.contextmanager
+def short_socket_path(socket: Path) -> Iterator[str]:
+    """Yields a path to a Unix socket that the kernel accepts, however long TMPDIR is."""
+    if len(os.fsencode(socket)) <= _LONGEST_SOCKET_PATH:
+        yield str(socket)
+        return
+    folder = os.open(socket.parent, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{socket.name}"
+    finally:
+        os.close(folder)
 
 
 def remove_abandoned_folders() -> None:

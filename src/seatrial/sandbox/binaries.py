@@ -15,6 +15,7 @@ DEFAULT_MINOR = 34
 OLDEST_MINOR = 25
 
 _SERVER, _ETCD = "kubernetes-server", "etcd"
+_CONTROLLER_MANAGER = "kube-controller-manager"
 _IS_RELEASE = re.compile(r"1\.[0-9]{1,3}\.[0-9]+").fullmatch
 _FOLDER_VARIABLES = ("SEATRIAL_BIN_DIR", "KUBEBUILDER_ASSETS")
 
@@ -48,6 +49,20 @@ async def find_binaries(minor: int | None = None, progress: Progress | None = No
             "Without a network, set SEATRIAL_BIN_DIR to a folder that holds both, or copy the cache that "
             "`seatrial doctor --fill-cache` fills."
         ) from None
+
+
+async def find_controller_manager(binaries: Binaries, progress: Progress) -> Path:
+    """Returns the kube-controller-manager of the same release. Few runs need it, so it is downloaded apart."""
+    folder = binaries.apiserver.parent
+    for variable in _FOLDER_VARIABLES:
+        if os.environ.get(variable):
+            return _provided(variable, str(folder), _CONTROLLER_MANAGER)
+    if not (folder / _CONTROLLER_MANAGER).exists():
+        published = await conda.published_versions(_SERVER)
+        if folder.name not in published:
+            raise conda.DownloadError(f"{_SERVER} {folder.name} is no longer published; remove {folder}")
+        await conda.install(published[folder.name], [_CONTROLLER_MANAGER], progress)
+    return folder / _CONTROLLER_MANAGER
 
 
 def is_available_offline() -> bool:

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 from seatrial.kube.client import NO_RETRIES, Client
@@ -16,6 +16,10 @@ from seatrial.model.errors import SeatrialError
 from seatrial.programs.group import ProcessGroup
 from seatrial.programs.scratch import private_folder
 from seatrial.sandbox.binaries import Binaries
+from seatrial.sandbox.egress import EGRESS_FLAG, EgressProxy, open_egress_proxy
+
+# The audit log tells the two apart by these names.
+USER, CONTROLLERS_USER = "seatrial", "seatrial-controllers"
 
 # etcd wants a port even in the name of a Unix socket, which it makes in its working folder.
 _ETCD_SOCKET, _PEER_SOCKET = "etcd:1", "peer:2"
@@ -45,13 +49,22 @@ _SERVER_FLAGS = (
     "--service-account-key-file=apiserver.key",
     "--service-account-signing-key-file=apiserver.key",
 )
+_CONTROLLER_MANAGER_FLAGS = (
+    "--kubeconfig=controllers.kubeconfig",
+    "--root-ca-file=apiserver.crt",
+    "--leader-elect=false",
+    "--secure-port=0",
+    "--kube-api-qps=500",
+    "--kube-api-burst=1000",
+)
 # The server's own controllers never become ready without these groups.
 _NEEDED_GROUPS = ("apiextensions", "apiregistration", "coordination", "discovery", "networking", "node", "storage")
 EVERY_API = ("--watch-cache=false", "--enable-priority-and-fairness=false")
-# This halves the time to start. With no admission, a namespace need not exist and no webhook is ever called.
+# This halves the time to start. With no admission, a namespace need not exist.
 CUSTOM_RESOURCES_ONLY = (
     "--runtime-config=api/all=false,api/v1=true," + ",".join(f"{group}.k8s.io/v1=true" for group in _NEEDED_GROUPS),
     "--admission-control=AlwaysAdmit",
+    EGRESS_FLAG,
     *EVERY_API,
 )
 # Nothing of the user's environment reaches the servers: ETCD_* would reconfigure one, a proxy the other.
@@ -69,15 +82,20 @@ class ControlPlane:
         folder: Path,
         group: ProcessGroup,
         stack: contextlib.AsyncExitStack,
+        egress: EgressProxy,
     ) -> None:
-        self.folder = folder
+        self.folder, self.binaries = folder, binaries
+        # Only a server with `EGRESS_FLAG` goes through it.
+        self.egress = egress
         self.certificate, self.key = folder / "apiserver.crt", folder / "apiserver.key"
         self.etcd_socket = folder / _ETCD_SOCKET
-        self._binaries, self._flags, self._group, self._stack = binaries, flags, group, stack
-        self._token = secrets.token_hex()
+        self._flags, self._group, self._stack = flags, group, stack
+        self._token, self._controllers_token = secrets.token_hex(), secrets.token_hex()
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
-        (folder / "tokens").write_text(f"{self._token},seatrial,1,system:masters\n")
+        (folder / "tokens").write_text(
+            f"{self._token},{USER},1,system:masters\n{self._controllers_token},{CONTROLLERS_USER},2,system:masters\n"
+        )
         self._etcd = self._start(binaries.etcd, _ETCD_FLAGS)
         self._start_server()
 
@@ -88,7 +106,7 @@ class ControlPlane:
                 attempts = 1
                 while (client := await self._await_server()) is None:
                     if attempts == _PORT_ATTEMPTS:
-                        raise self._failure(self._binaries.apiserver)
+                        raise self._failure(self.binaries.apiserver)
                     attempts += 1
                     self._start_server()
                 self._client = client
@@ -100,6 +118,22 @@ class ControlPlane:
         path.write_bytes(self.target.kubeconfig())
         return path
 
+    async def start_controller_manager(self, program: Path, controllers: Sequence[str]) -> None:
+        """Returns once the controllers are at work."""
+        client = await self.client()
+        target = Target.with_token("sandbox", self.target.server, self._controllers_token, self.certificate)
+        (self.folder / "controllers.kubeconfig").write_bytes(target.kubeconfig())
+        # The ConfigMap that the publisher makes is the sign of life.
+        names = ",".join(dict.fromkeys([*controllers, "root-ca-cert-publisher"]))
+        process = self._start(program, [*_CONTROLLER_MANAGER_FLAGS, f"--controllers={names}"])
+
+        async def is_at_work() -> bool:
+            if process.poll() is not None:
+                raise self._failure(program)
+            return (await client.request("GET", "/api/v1/namespaces/default/configmaps/kube-root-ca.crt")).ok
+
+        await wait_until(is_at_work, "the sandbox's controllers to start", interval=SANDBOX_INTERVAL)
+
     def _start(self, program: Path, flags: Sequence[str]) -> subprocess.Popen[bytes]:
         self._log(program).write_bytes(b"")
         return self._group.start([program, *flags], cwd=self.folder, log=self._log(program), env=_ENVIRONMENT)
@@ -107,7 +141,7 @@ class ControlPlane:
     def _start_server(self) -> None:
         port = free_port()
         self.target = Target.with_token("sandbox", f"https://127.0.0.1:{port}", self._token, self.certificate)
-        self._server = self._start(self._binaries.apiserver, [*_SERVER_FLAGS, *self._flags, f"--secure-port={port}"])
+        self._server = self._start(self.binaries.apiserver, [*_SERVER_FLAGS, *self._flags, f"--secure-port={port}"])
 
     async def _await_server(self) -> Client | None:
         """None means that another program took the port between our choosing it and the server's binding it."""
@@ -115,7 +149,7 @@ class ControlPlane:
 
         async def is_ready_or_gone() -> bool:
             if self._etcd.poll() is not None:
-                raise self._failure(self._binaries.etcd)
+                raise self._failure(self.binaries.etcd)
             if self._server.poll() is not None:
                 return True
             # The key is written after the certificate, so the certificate is whole once the key is there.
@@ -128,9 +162,9 @@ class ControlPlane:
         await wait_until(is_ready_or_gone, "the sandbox to start", interval=SANDBOX_INTERVAL)
         if self._server.poll() is None:
             return client
-        if "address already in use" in self._log(self._binaries.apiserver).read_text(errors="replace"):
+        if "address already in use" in self._log(self.binaries.apiserver).read_text(errors="replace"):
             return None
-        raise self._failure(self._binaries.apiserver)
+        raise self._failure(self.binaries.apiserver)
 
     def _log(self, program: Path) -> Path:
         return self.folder / f"{program.name}.log"
@@ -142,12 +176,16 @@ class ControlPlane:
 
 @contextlib.asynccontextmanager
 async def control_plane(
-    binaries: Binaries, flags: Sequence[str] = CUSTOM_RESOURCES_ONLY
+    binaries: Binaries, flags: Sequence[str] = CUSTOM_RESOURCES_ONLY, files: Mapping[str, bytes] | None = None
 ) -> AsyncIterator[ControlPlane]:
-    """With `flags=()` the server has every built-in API and the usual admission plugins."""
-    with private_folder() as folder, ProcessGroup() as group:
-        async with contextlib.AsyncExitStack() as stack:
-            yield ControlPlane(binaries, flags, folder, group, stack)
+    """With `flags=()` the server has every built-in API and the usual admission plugins. Flags may name `files`."""
+    with private_folder() as folder:
+        for name, content in (files or {}).items():
+            (folder / name).write_bytes(content)
+        # The proxy closes last, when no server is left to connect to it.
+        async with open_egress_proxy(folder) as egress, contextlib.AsyncExitStack() as stack:
+            group = stack.enter_context(ProcessGroup())
+            yield ControlPlane(binaries, flags, folder, group, stack, egress)
 
 
 def free_port() -> int:

@@ -5,7 +5,6 @@ import base64
 import contextlib
 import itertools
 import logging
-import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
@@ -21,13 +20,12 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.progress import Progress
 from seatrial.model.rules.objects import KUBERNETES_SUBSTITUTED
+from seatrial.programs.scratch import short_socket_path
 from seatrial.sandbox.binaries import find_binaries, parse_minor
 from seatrial.sandbox.control_plane import CUSTOM_RESOURCES_ONLY, ControlPlane, control_plane
 
 # This is what etcd takes in one request, unless it is told otherwise.
 LARGEST_WRITE = 1536 * 1024
-
-_LONGEST_SOCKET_PATH = 100
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +33,7 @@ _log = logging.getLogger(__name__)
 class SandboxSession:
     def __init__(self, plane: ControlPlane, etcd: aiohttp.ClientSession, wanted: str | None) -> None:
         self.plane = plane
-        self._etcd, self._wanted = etcd, wanted
+        self.etcd, self.wanted = etcd, wanted
         self._in_flight = asyncio.Semaphore(LOCAL_CONCURRENCY)
         self._serials = itertools.count()
 
@@ -66,9 +64,9 @@ class SandboxSession:
     async def substitution(self) -> list[Finding]:
         """Returns an unverified finding if this is not the minor version that was asked for."""
         actual = await self.version()
-        if not self._wanted or parse_minor(self._wanted) == parse_minor(actual):
+        if not self.wanted or parse_minor(self.wanted) == parse_minor(actual):
             return []
-        wanted = f"1.{parse_minor(self._wanted)}"
+        wanted = f"1.{parse_minor(self.wanted)}"
         message = f"The sandbox runs Kubernetes {actual}, the nearest to {wanted} that can be had."
         fix = f"Set SEATRIAL_BIN_DIR to a folder with the kube-apiserver of {wanted} and an etcd, and run this again."
         return [KUBERNETES_SUBSTITUTED.finding(message, fix=fix)]
@@ -82,7 +80,7 @@ class SandboxSession:
         fields = {"key": f"/registry/{key}".encode(), "value": orjson.dumps(data)}
         body = orjson.dumps({name: base64.b64encode(value).decode() for name, value in fields.items()})
         try:
-            async with self._in_flight, self._etcd.post("http://etcd/v3/kv/put", data=body) as response:
+            async with self._in_flight, self.etcd.post("http://etcd/v3/kv/put", data=body) as response:
                 _log.debug("write to the sandbox's etcd: %s %s", key, response.status)
                 if not response.ok:
                     raise SeatrialError(f"the sandbox's etcd refused a write: {await response.text()}")
@@ -92,16 +90,15 @@ class SandboxSession:
 
 @contextlib.asynccontextmanager
 async def open_sandbox(
-    kube_version: str | None = None, progress: Progress | None = None, flags: Sequence[str] = CUSTOM_RESOURCES_ONLY
+    kube_version: str | None = None,
+    progress: Progress | None = None,
+    flags: Sequence[str] = CUSTOM_RESOURCES_ONLY,
+    files: Mapping[str, bytes] | None = None,
 ) -> AsyncIterator[SandboxSession]:
     """It is still starting when you get it; the first request waits."""
     progress = progress or Progress()
     binaries = await find_binaries(parse_minor(kube_version) if kube_version else None, progress)
-    async with control_plane(binaries, flags) as plane, contextlib.AsyncExitStack() as stack:
-        socket = str(plane.etcd_socket)
-        if len(os.fsencode(socket)) > _LONGEST_SOCKET_PATH:
-            folder = os.open(plane.folder, os.O_RDONLY)
-            stack.callback(os.close, folder)
-            socket = f"/proc/self/fd/{folder}/{plane.etcd_socket.name}"
+    async with control_plane(binaries, flags, files) as plane, contextlib.AsyncExitStack() as stack:
+        socket = stack.enter_context(short_socket_path(plane.etcd_socket))
         etcd = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket)))
         yield SandboxSession(plane, etcd, kube_version)
