@@ -208,7 +208,6 @@ def _template(
         kube_version=settings.kube_version,
         api_versions=settings.api_versions or served,
         release=(namespace, release),
-        is_untrusted=True,
     )
     if any("\0" in assignment for assignment in settings.assignments + settings.text_assignments):
         raise SeatrialError("a parameter holds a NUL")

@@ -4,8 +4,6 @@ Helm deletes whatever its stored manifest has and the next one lacks. So the ste
 protects what holds data, and refuses to delete anything else that the plan does not name.
 """
 
-import asyncio
-import shutil
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -32,16 +30,12 @@ from seatrial.kube.objects import ObjectClient, ref_of, with_namespaces
 from seatrial.kube.target import Target
 from seatrial.model import crd as crds
 from seatrial.model.document import Json, ObjectRef, as_dict
-from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.install_plan import InstallPlan
 from seatrial.model.rules.upgrade import LEFT_BEHIND, STEP_FAILED, UNPLANNED_DELETE
 from seatrial.model.source import ChartValues, ManifestSource
 from seatrial.model.stopped import UpgradeStoppedError, stop_on
-from seatrial.programs.group import ProcessGroup
-from seatrial.programs.scratch import unnamed_file
-from seatrial.sources.helm import helm_environment, value_flags
-from seatrial.sources.helm_errors import helm_cause
+from seatrial.sources.helm_cli import HelmCommand, HelmError, HelmLimitError
 
 UPGRADE_EVENTS = ("pre-upgrade", "post-upgrade")
 # This annotation says that it was Seatrial that set Helm's keep policy.
@@ -266,34 +260,24 @@ class HelmCli:
         private: Any = None,
     ) -> bytes:
         """Helm ends with Seatrial, so that a resumed run never races it."""
-        plan, values = self.plan, chart.values if chart else ChartValues()
+        plan = self.plan
         timeout = self.timeout or parse_duration(plan.timeout)
-        arguments = [str(one) for one in (plan.release, chart and chart.target, revision) if one]
-        with (
-            unnamed_file(await asyncio.to_thread(self.target.kubeconfig)) as kubeconfig,
-            value_flags(values) as given,
-            unnamed_file() as out,
-            unnamed_file() as log,
-            ProcessGroup() as group,
-        ):
-            where = [f"--kubeconfig={kubeconfig}", f"--namespace={plan.namespace}"]
-            command = [helm_program(), verb, *where, f"--timeout={timeout:.0f}s", *flags, *given, "--", *arguments]
-            process = group.start(command, cwd=Path.cwd(), log=log, env=helm_environment(), out=out)
-            while process.poll() is None:
-                await asyncio.sleep(0.05)
-            if process.returncode == 0:
-                return out.read_bytes()
-            stderr = log.read_text(errors="replace")
         named = [f"{ref.api_version} {ref}" for ref in (*plan.writes, *plan.removes, *(plan.hooks or []))]
-        public = [*arguments, plan.namespace, self.target.server, *named]
-        cause = helm_cause(stderr, Path(chart.target) if chart else None, values, public, private)
-        raise _failed(f"`helm {verb}` failed: {cause.rstrip('.') or 'it gave no cause'}.")
-
-
-def helm_program() -> str:
-    if program := shutil.which("helm"):
-        return program
-    raise SeatrialError("the operator is a Helm release, and helm is not on PATH; install it")
+        command = HelmCommand(
+            verb,
+            [f"--namespace={plan.namespace}", f"--timeout={timeout:.0f}s", *flags],
+            [plan.release, str(revision)] if revision else [plan.release],
+            Path(chart.target) if chart else None,
+            chart.values if chart else ChartValues(),
+            self.target,
+            timeout=None,
+            public=named,
+            private=private,
+        )
+        try:
+            return await command.run_async()
+        except (HelmError, HelmLimitError) as error:
+            raise _failed(f"{str(error).rstrip('.')}.") from None
 
 
 def _failed(message: str, fix: str = "") -> UpgradeStoppedError:

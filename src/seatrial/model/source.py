@@ -84,8 +84,6 @@ class SourceOptions:
     api_versions: tuple[str, ...] = ()
     # These are the namespace and the name of the Helm release.
     release: tuple[str, str] | None = None
-    # A chart's schema for its values can refer to any file or address, so that of an untrusted chart is not read.
-    is_untrusted: bool = False
     # These three come from the settings. `addresses.mirrored` applies the first.
     mirrors: Mapping[str, str] = field(default_factory=dict, hash=False)
     ignore: tuple[str, ...] = ()

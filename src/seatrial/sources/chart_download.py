@@ -1,18 +1,18 @@
 """Downloads a published chart with the user's own helm."""
 
-import os
 import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from seatrial.model.addresses import is_loopback, without_credentials
+from seatrial.model.addresses import is_loopback
 from seatrial.model.document import as_dict
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find
 from seatrial.model.reading import parse, read_file
 from seatrial.model.source import ManifestSource
-from seatrial.programs.run import run
+from seatrial.model.text import shorten
 from seatrial.sources.files import download
+from seatrial.sources.helm_cli import HelmCommand, HelmError
 
 DIGEST = "sha256:"
 # Which of the two Go says depends on how the server's answer starts.
@@ -52,7 +52,7 @@ def _version_with_digest(source: ManifestSource, repository: str, name: str) -> 
     if "://" in repository:
         index = download(f"{repository}/index.yaml")
     else:
-        cache = _helm(source, "env", "HELM_REPOSITORY_CACHE").decode().strip()
+        cache = _helm(source, HelmCommand("env", arguments=["HELM_REPOSITORY_CACHE"])).decode().strip()
         index = read_file(Path(cache, f"{repository}-index.yaml"))
     for document in parse(index, f"the index of {source}"):
         for _, entry in find(document.data, ("entries", name, ANY)):
@@ -62,13 +62,12 @@ def _version_with_digest(source: ManifestSource, repository: str, name: str) -> 
 
 
 def _pull(source: ManifestSource, reference: str, version: str, scratch: Path, *flags: str) -> Path:
-    _helm(source, "pull", f"--destination={scratch}", f"--version={version}", *flags, "--", reference)
+    _helm(source, HelmCommand("pull", [f"--destination={scratch}", f"--version={version}", *flags], [reference]))
     return next(scratch.iterdir())
 
 
-def _helm(source: ManifestSource, *arguments: str) -> bytes:
-    env = os.environ | {"KUBECONFIG": os.devnull, "HELM_DEBUG": "false"}
+def _helm(source: ManifestSource, command: HelmCommand) -> bytes:
     try:
-        return run("helm", *arguments, doing=f"render {source}", env=env)
-    except SeatrialError as error:
-        raise SeatrialError(without_credentials(str(error))) from None
+        return command.run()
+    except HelmError as error:
+        raise SeatrialError(f"could not render {source}: helm said: {shorten(error.cause, 2000)}") from None

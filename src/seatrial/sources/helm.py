@@ -1,26 +1,20 @@
 """Renders charts with the user's own helm, which contacts no cluster for that."""
 
-import contextlib
 import hashlib
-import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from seatrial.model.addresses import without_credentials
 from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Json, ObjectRef, as_dict, metadata_of
 from seatrial.model.errors import SeatrialError
 from seatrial.model.reading import decode, parse, read_file
 from seatrial.model.release import SourceSummary
-from seatrial.model.source import ChartValues, ManifestSource, SourceOptions
-from seatrial.programs.run import run
-from seatrial.programs.scratch import unnamed_file
+from seatrial.model.source import ManifestSource, SourceOptions
 from seatrial.sources.chart_download import DIGEST, download_chart
-from seatrial.sources.helm_errors import helm_cause
+from seatrial.sources.helm_cli import HelmCommand, HelmError
 from seatrial.sources.templates import origin_in_file
 
 _HEADER = re.compile(r"^---\r?\n# Source: [^/\n]*/(.*)\n", re.MULTILINE)
@@ -29,38 +23,35 @@ _HEADER = re.compile(r"^---\r?\n# Source: [^/\n]*/(.*)\n", re.MULTILINE)
 def render_chart(
     source: ManifestSource, options: SourceOptions, summary: SourceSummary | None = None
 ) -> Iterator[tuple[Document, CrdDelivery]]:
-    flags = ["--skip-schema-validation"] if options.is_untrusted else []
-    flags += [f"--api-versions={version}" for version in options.api_versions]
+    flags = ["--skip-tests", *(f"--api-versions={version}" for version in options.api_versions)]
     if options.kube_version:
         flags.append(f"--kube-version={options.kube_version}")
     if options.release:
         namespace, release = options.release
         flags += [f"--namespace={namespace}", f"--name-template={release}"]
-    with tempfile.TemporaryDirectory(prefix="seatrial-chart-") as scratch, value_flags(source.values) as values:
+    with tempfile.TemporaryDirectory(prefix="seatrial-chart-") as scratch:
         chart = fetch_chart(source, Path(scratch))
-        cause = partial(helm_cause, chart=chart, values=source.values, public=flags)
         # Files in crds/ often carry `# Source:` comments of their own, so only a second run tells the two apart.
         templated, everything = (
-            decode(
-                helm(source, "template", "--skip-tests", *values, *flags, *more, "--", str(chart), cause=cause),
-                source.name,
-            )
+            decode(_helm(source, HelmCommand("template", [*flags, *more], (), chart, source.values)), source.name)
             for more in ([], ["--include-crds"])
         )
         if summary:
             metadata = chart_metadata(source, chart)
             summary.chart = str(metadata["name"]), str(metadata["version"])
     managed = set()
-    for document in _documents(templated, source, chart):
+    for document in rendered_documents(templated, source, chart):
         managed.add(ObjectRef.of(document.data))
         is_hook = "helm.sh/hook" in as_dict(metadata_of(document.data).get("annotations"))
         yield document, CrdDelivery.UNKNOWN if is_hook else CrdDelivery.TEMPLATE
-    for document in _documents(everything, source, chart, only_crds_folder=True):
+    for document in rendered_documents(everything, source, chart, only_crds_folder=True):
         if document.data["kind"] == KIND and ObjectRef.of(document.data) not in managed:
             yield document, CrdDelivery.CRDS_FOLDER
 
 
-def _documents(output: str, source: ManifestSource, chart: Path, only_crds_folder: bool = False) -> Iterator[Document]:
+def rendered_documents(
+    output: str, source: ManifestSource, chart: Path, only_crds_folder: bool = False
+) -> Iterator[Document]:
     _, *parts = _HEADER.split(output)
     file = ""
     # Only the author of a published chart can add the --- that it lacks.
@@ -78,21 +69,9 @@ def _documents(output: str, source: ManifestSource, chart: Path, only_crds_folde
             yield Document(document.data, origin)
 
 
-@contextlib.contextmanager
-def value_flags(values: ChartValues) -> Iterator[list[str]]:
-    flags = [f"--values={file}" for file in values.files]
-    flags += [f"--set={assignment}" for assignment in values.assignments]
-    flags += [f"--set-string={assignment}" for assignment in values.text_assignments]
-    if values.installed:
-        with unnamed_file(values.installed) as file:
-            yield [f"--values={file}", *flags]
-    else:
-        yield flags
-
-
 def chart_metadata(source: ManifestSource, chart: Path) -> Json:
     """Returns the Chart.yaml of a chart's folder or archive."""
-    output = helm(source, "show", "chart", "--", str(chart))
+    output = _helm(source, HelmCommand("show chart", chart=chart))
     return as_dict(next(parse(output.decode(), source.name)).data)
 
 
@@ -123,16 +102,10 @@ def _require_version(source: ManifestSource, chart: Path) -> None:
         raise SeatrialError(f"{source}: the chart is version {version}")
 
 
-def helm(source: ManifestSource, *arguments: str, cause: Callable[[str], str] = str.strip) -> bytes:
-    """Runs Helm with no kubeconfig, since it would take a namespace from whichever context is current."""
-    env = helm_environment() | {"KUBECONFIG": os.devnull}
+def _helm(source: ManifestSource, command: HelmCommand) -> bytes:
     try:
-        return run("helm", *arguments, doing=f"render {source}", env=env, cause=cause)
+        return command.run()
+    except HelmError as error:
+        raise SeatrialError(f"could not render {source}: helm said: {error.cause}") from None
     except SeatrialError as error:
-        raise SeatrialError(without_credentials(str(error))) from None
-
-
-def helm_environment() -> dict[str, str]:
-    """Leaves out what would send Helm to another cluster or to other records, or make it print values."""
-    unwanted = ("HELM_KUBE", "HELM_DRIVER", "HELM_DEBUG")
-    return {key: value for key, value in os.environ.items() if not key.startswith(unwanted)}
+        raise SeatrialError(f"could not render {source}: {error}") from None

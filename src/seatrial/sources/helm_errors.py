@@ -11,17 +11,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from seatrial.model import limits
 from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.reading import parse
 from seatrial.model.source import ChartValues
 from seatrial.model.text import shorten
-from seatrial.sources.files import archive_files
+from seatrial.sources.chart_files import chart_files
 
 _HIDDEN = "..."
 # Shorter values and words are too often also words of the message.
 _SHORTEST = 4
-_DEEPEST_SUBCHART = 4
 _WORD = re.compile(r"[^\W_]+")
 _PROSE = re.compile(r"[a-z]{1,20}|(?:[A-Z][a-z]{1,20})+|[A-Z]{1,6}")
 _POSITION = re.compile(r"(?<=yaml|\.yml|\.tpl|\.txt)(?::\d+)+")
@@ -144,15 +142,6 @@ def _stem(word: str) -> str:
 
 def _files_of(chart: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
     """A file that cannot be read only leaves more of the message hidden."""
-    for file in sorted(chart.rglob("*")) if chart.is_dir() else [chart]:
-        with contextlib.suppress(OSError, SeatrialError):
-            if file.is_file() and file.stat().st_size <= limits.FILE_BYTES:
-                yield from _unpacked(PurePosixPath(file.relative_to(chart.parent)), file.read_bytes(), 0)
-
-
-def _unpacked(name: PurePosixPath, content: bytes, depth: int) -> Iterator[tuple[PurePosixPath, bytes]]:
-    if name.suffix != ".tgz":
-        yield name, content
-    elif depth < _DEEPEST_SUBCHART:
-        for member, inner in archive_files(content):
-            yield from _unpacked(PurePosixPath(member), inner, depth + 1)
+    with contextlib.suppress(SeatrialError):
+        for name, content in chart_files(chart):
+            yield name, content or b""

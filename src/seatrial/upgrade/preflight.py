@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 from pathlib import Path
 
 from seatrial.conversion.errors import ConversionError
-from seatrial.installers.helm import HelmCli, deletes_of, helm_program
+from seatrial.installers.helm import HelmCli, deletes_of
 from seatrial.installers.pinned_inputs import PinnedInputs, copy_chart, of_operator, pins_of, with_installed_values
 from seatrial.kube.client import Client
 from seatrial.kube.helm_releases import fingerprint, last_deployed, manifests_of, revisions
@@ -35,6 +35,7 @@ from seatrial.model.stopped import UpgradeStoppedError, object_finding, stop_on
 from seatrial.model.text import join_names, pluralize
 from seatrial.rehearsal.snapshot import ClusterSnapshot, ObjectSpool
 from seatrial.rewrite.content import content_of
+from seatrial.sources.helm_cli import helm_program
 from seatrial.sources.manifests import read_manifests
 from seatrial.upgrade.compiled_plan import CompiledPlan
 from seatrial.upgrade.execution.run import objects_of
