@@ -3,9 +3,10 @@ import subprocess
 import pytest
 
 from tests.support.gitops import GitOverHttp, Repository, operator_chart
+from tests.support.registry import running_registry
 from tests.support.sources import NEW, OLD, write_files
 from tests.support.tools import path_with, tool
-from tests.support.web import Registry, serving
+from tests.support.web import serving
 
 RELEASES = {"1.0.0": OLD, "1.1.0": OLD, "2.0.0": NEW}
 
@@ -27,8 +28,8 @@ def site(tmp_path_factory):
     def helm(*arguments):
         subprocess.run([tool("helm"), *arguments], cwd=folder, check=True, capture_output=True)
 
-    with serving(GitOverHttp, folder=folder) as server, serving(Registry, stored={}) as registry:
-        server.registry = registry.url.replace("http", "oci")
+    with serving(GitOverHttp, folder=folder) as server, running_registry(tmp_path_factory.mktemp("registry")) as host:
+        server.registry = f"oci://{host}"
         for version, crd in RELEASES.items():
             upstream.commit(operator_chart("chart", version, crd))
             upstream.commit({"crd/widgets.yaml": crd, "crd/kustomization.yaml": "resources: [widgets.yaml]\n"})

@@ -12,9 +12,10 @@ from seatrial.model.source import SourceOptions, parse_source, source_in_file
 from seatrial.sources.release import release_from_files
 from tests.support.command import seatrial
 from tests.support.crds import STRING, manifest, obj, simple_crd
+from tests.support.registry import running_registry
 from tests.support.sources import NEW, OLD, objects_in, places, widget, write_files
 from tests.support.tools import path_with, tool
-from tests.support.web import Files, Registry, serving
+from tests.support.web import Files, serving
 
 GADGETS = simple_crd(obj(name=STRING), kind="Gadget")
 KEPT = OLD | {"metadata": OLD["metadata"] | {"annotations": {"helm.sh/resource-policy": "keep"}}}
@@ -149,13 +150,15 @@ def test_a_chart_comes_from_a_repository_by_name_version_or_digest(archives, mon
         with pytest.raises(SeatrialError, match=r"is version 1\.0\.0"):
             content(f"helm:{site.url}/{archives[0].name}@2.0.0")
         archives[0].write_bytes(archives[1].read_bytes())
+        # The cache would still have the archive with that digest.
+        monkeypatch.setattr("seatrial.sources.chart_cache.read", lambda digest: None)
         with pytest.raises(SeatrialError, match="does not have this digest"):
             content(f"helm:shop/widgets@{digest}")
 
 
-def test_a_chart_comes_from_a_registry_by_version_or_digest(archives):
-    with serving(Registry, stored={}) as registry:
-        address = f"{registry.url.replace('http', 'oci')}/charts"
+def test_a_chart_comes_from_a_registry_by_version_or_digest(archives, tmp_path):
+    with running_registry(tmp_path / "registry") as host:
+        address = f"oci://{host}/charts"
         said = [helm("push", "--plain-http", archive, address) for archive in archives]
         digest = re.search("sha256:[0-9a-f]+", said[0])[0]
         assert [content(f"helm:{address}/widgets@{version}") for version in ("2.0.0", digest)] == [NEW, OLD]

@@ -1,15 +1,14 @@
-"""Web servers on loopback: files, a chart registry, and a proxy."""
+"""Web servers on loopback: files, with or without a login, and a proxy."""
 
+import base64
 import contextlib
 import datetime
-import hashlib
 import ipaddress
 import select
 import socket
 import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -52,36 +51,17 @@ class Files(SimpleHTTPRequestHandler):
         super().__init__(request, address, server, directory=server.folder)
 
 
-class Registry(BaseHTTPRequestHandler):
-    """As much of the OCI distribution API as `helm push` and `helm pull` use. Needs the state `stored={}`."""
+class PrivateFiles(Files):
+    """Needs the states `folder` and `login`, which is "USER:PASSWORD" or None. It adds each login to `logins=[]`."""
 
     def do_GET(self):
-        content = self.server.stored.get(self.path)
-        digest = f"sha256:{hashlib.sha256(content or b'').hexdigest()}"
-        kind = "application/vnd.oci.image.manifest.v1+json" if "/manifests/" in self.path else "application/json"
-        self._answer(404 if content is None else 200, content, {"Docker-Content-Digest": digest, "Content-Type": kind})
-
-    do_HEAD = do_GET
-
-    def do_POST(self):
-        self._answer(202, None, {"Location": self.path})
-
-    def do_PUT(self):
-        content, url = self.rfile.read(int(self.headers["Content-Length"])), urlsplit(self.path)
-        digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
-        folder = url.path.rstrip("/").rpartition("/")[0]
-        self.server.stored[f"{folder}/{digest}"] = content
-        if "digest" not in parse_qs(url.query):
-            self.server.stored[url.path] = content
-        self._answer(201, None, {"Docker-Content-Digest": digest})
-
-    def _answer(self, status, content, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": str(len(content or b""))}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(content or b"")
+        given = self.headers["Authorization"]
+        login = given and base64.b64decode(given.removeprefix("Basic ")).decode()
+        self.server.logins.append(login)
+        if self.server.login in (None, login):
+            super().do_GET()
+        else:
+            self.send_error(401)
 
 
 class Tunnel(BaseHTTPRequestHandler):

@@ -5,6 +5,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,12 +14,15 @@ from seatrial.model.addresses import mirrored, redact_url, without_credentials
 from seatrial.model.errors import SeatrialError
 from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.programs.run import run
+from seatrial.sources.chart_download import repository_named
 from seatrial.sources.files import download, require_tls
 from seatrial.sources.helm import fetch_chart
 
 Result = TypeVar("Result")
 
 _SSH = re.compile(r"(?:ssh://(?:[\w.-]+@)?([\w.-]+)(?::[0-9]+)?/|[\w.-]+@([\w.-]+)[:/])")
+# A dependency in Chart.yaml can name a repository as `helm repo add` did.
+_ALIAS = re.compile(r"(?:@|alias:)([^/]+)/(.+)")
 _ONLY_HTTP = ("protocol.allow=never", "protocol.https.allow=always", "protocol.http.allow=always", "core.askPass=true")
 
 
@@ -35,10 +39,12 @@ class Remotes:
         name = redact_url(address) + (f"@{version}" if version else "")
         if re.search(r"[\s\0]", address) or "\0" in version:
             raise SeatrialError(f"{name} is not the address of a chart")
-        address = mirrored(address, self._mirrors)
-        if not address.startswith("oci://"):
-            require_tls(address, name)
         source = ManifestSource(SourceForm.HELM, name, address, version)
+        if alias := _ALIAS.fullmatch(address):
+            source = replace(source, target=f"{repository_named(source, alias[1])}/{alias[2]}")
+        source = source.through(self._mirrors)
+        if not source.target.startswith("oci://"):
+            require_tls(source.target, name)
         return self.once((address, version), lambda: fetch_chart(source, self._folder()))
 
     def repository(self, url: str, revision: str) -> Snapshot:

@@ -45,6 +45,8 @@ class ManifestSource:
     # This is a git revision, or a chart's version or digest.
     version: str = ""
     values: ChartValues = field(default_factory=ChartValues, repr=False)
+    # `through` sets these, for the addresses that show only on the way, such as those in a repository's index.
+    mirrors: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.name
@@ -52,7 +54,7 @@ class ManifestSource:
     def through(self, mirrors: Mapping[str, str]) -> "ManifestSource":
         """Returns the source as it is fetched. It keeps its name, so reports say what the user wrote."""
         is_remote = self.form in (SourceForm.URL, SourceForm.HELM) and "://" in self.target
-        return replace(self, target=mirrored(self.target, mirrors)) if is_remote else self
+        return replace(self, target=mirrored(self.target, mirrors) if is_remote else self.target, mirrors=mirrors)
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,96 @@
-"""Downloads a published chart with the user's own helm."""
+"""Downloads a published chart with the user's own helm, and with the logins that Helm already has."""
 
+import os
 import re
+from dataclasses import replace
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-from seatrial.model.addresses import is_loopback
-from seatrial.model.document import as_dict
+import orjson
+
+from seatrial.model.addresses import is_loopback, mirrored, without_credentials
+from seatrial.model.document import Json, as_dict
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find
 from seatrial.model.reading import parse, read_file
 from seatrial.model.source import ManifestSource
-from seatrial.model.text import shorten
-from seatrial.sources.files import download
-from seatrial.sources.helm_cli import HelmCommand, HelmError
+from seatrial.programs.run import run
+from seatrial.programs.scratch import private_folder
+from seatrial.sources import chart_cache
 
 DIGEST = "sha256:"
 # Which of the two Go says depends on how the server's answer starts.
 _IS_PLAIN_HTTP = re.compile("HTTP response to HTTPS client|does not look like a TLS handshake").search
+_NEEDS_LOGIN = re.compile(r"\b(40[13]:? (Unauthorized|Forbidden)|unauthorized|denied:|credential not found)").search
+# These are the keys of a login in Helm's repositories.yaml, with the flags of `helm repo add` that set them.
+_LOGIN_FLAGS = {
+    "username": "--username",
+    "certFile": "--cert-file",
+    "keyFile": "--key-file",
+    "caFile": "--ca-file",
+    "insecure_skip_tls_verify": "--insecure-skip-tls-verify",
+    "pass_credentials_all": "--pass-credentials",
+}
+# Helm is shown one repository at a time, under this name.
+_ALIAS = "published"
 
 
 def download_chart(source: ManifestSource, scratch: Path) -> Path:
     """Returns the chart's archive, which it puts into the empty folder `scratch`."""
-    digest = source.version if source.version.startswith(DIGEST) else ""
-    if source.target.startswith("oci://"):
-        return _pull_from_registry(source, digest, scratch)
-    return _pull_from_repository(source, digest, scratch)
+    if "://" not in source.target:
+        alias, _, name = source.target.partition("/")
+        address = f"{repository_named(source, alias)}/{name}"
+        source = replace(source, target=mirrored(address, source.mirrors))
+    is_in_registry = source.target.startswith("oci://")
+    try:
+        if is_in_registry:
+            return _pull_from_registry(source, scratch)
+        with private_folder() as home:
+            return _pull_from_repository(source, scratch, home)
+    except SeatrialError as error:
+        if not _NEEDS_LOGIN(str(error)):
+            raise
+        command = "helm registry login" if is_in_registry else "helm repo add --username"
+        raise SeatrialError(f"{str(error).rstrip('.')}. If the chart is private, run `{command}` first") from None
 
 
-def _pull_from_registry(source: ManifestSource, digest: str, scratch: Path) -> Path:
-    reference, version = (f"{source.target}@{digest}", "") if digest else (source.target, source.version)
+def repository_named(source: ManifestSource, alias: str) -> str:
+    """Returns the address that `helm repo add` has stored."""
+    for repository in _known_repositories(source):
+        if repository.get("name") == alias:
+            return str(repository.get("url")).rstrip("/")
+    raise SeatrialError(f"{source}: repo {alias} not found; add it with `helm repo add`")
+
+
+def login_for(address: str, repositories: list[Json]) -> Json:
+    """Returns the login of the repository that holds `address`: the same scheme, host and port, and a path above it."""
+    by_url = {str(one.get("url")).rstrip("/"): one for one in sorted(repositories, key=lambda one: len(_login(one)))}
+    above = [url for url in by_url if f"{address}/".startswith(f"{url}/") and urlsplit(url).netloc]
+    if not above:
+        return {}
+    nearest = max(above, key=len)
+    login = _login(by_url[nearest])
+    if nearest != address:
+        # Only the index that the user chose may send the login on to other hosts.
+        login.pop("pass_credentials_all", None)
+    return login
+
+
+def _login(repository: Json) -> Json:
+    return {key: repository[key] for key in (*_LOGIN_FLAGS, "password") if repository.get(key)}
+
+
+def _known_repositories(source: ManifestSource) -> list[Json]:
+    file = Path(os.fsdecode(_helm(source, "env", "HELM_REPOSITORY_CONFIG")).strip())
+    documents = parse(read_file(file), str(file)) if file.is_file() else ()
+    return [as_dict(entry) for document in documents for _, entry in find(document.data, ("repositories", ANY))]
+
+
+def _pull_from_registry(source: ManifestSource, scratch: Path) -> Path:
+    """Helm keeps a registry's login under its host, and finds it by itself."""
+    reference, version = source.target, source.version
+    if version.startswith(DIGEST):
+        reference, version = f"{reference}@{version}", ""
     try:
         return _pull(source, reference, version, scratch)
     except SeatrialError as error:
@@ -38,36 +100,86 @@ def _pull_from_registry(source: ManifestSource, digest: str, scratch: Path) -> P
         raise
 
 
-def _pull_from_repository(source: ManifestSource, digest: str, scratch: Path) -> Path:
+def _pull_from_repository(source: ManifestSource, scratch: Path, home: Path) -> Path:
+    """`helm pull --repo` uses no stored login. So Helm gets a configuration in `home`, with this one repository."""
     repository, _, name = source.target.rpartition("/")
-    if source.target.endswith(".tgz"):
-        return _pull(source, source.target, "", scratch)
-    version = _version_with_digest(source, repository, name) if digest else source.version
-    if "://" in repository:
-        return _pull(source, name, version, scratch, f"--repo={repository}")
-    return _pull(source, source.target, version, scratch)
-
-
-def _version_with_digest(source: ManifestSource, repository: str, name: str) -> str:
-    if "://" in repository:
-        index = download(f"{repository}/index.yaml")
+    login = login_for(repository, _known_repositories(source))
+    flags = [f"--repository-config={home / 'repositories.yaml'}", f"--repository-cache={home}"]
+    index = home / f"{_ALIAS}-index.yaml"
+    if name.endswith(".tgz"):
+        configuration = {"repositories": [login | {"name": _ALIAS, "url": repository}]}
+        (home / "repositories.yaml").write_bytes(orjson.dumps(configuration))
+        name, version, entries = "archive", "0.0.0", [{"version": "0.0.0", "urls": [source.target]}]
     else:
-        cache = _helm(source, HelmCommand("env", arguments=["HELM_REPOSITORY_CACHE"])).decode().strip()
-        index = read_file(Path(cache, f"{repository}-index.yaml"))
-    for document in parse(index, f"the index of {source}"):
-        for _, entry in find(document.data, ("entries", name, ANY)):
-            if str(as_dict(entry).get("digest")).removeprefix(DIGEST) == source.version.removeprefix(DIGEST):
-                return str(entry.get("version"))
+        _add_repository(source, repository, login, flags)
+        entries = _entries(read_file(index), name, f"the index of {source}")
+        version = _version_with_digest(source, entries) if source.version.startswith(DIGEST) else source.version
+    # The index is read anew on each run, so a version that was published again is not taken from the cache.
+    if content := chart_cache.read(_digest_of(version, entries)):
+        archive = scratch / quote(f"{name}-{version}.tgz", safe="+")
+        archive.write_bytes(content)
+        return archive
+    listed = [
+        {"name": name, "version": str(entry.get("version")), "urls": _urls(source, repository, entry)}
+        for entry in entries
+    ]
+    index.write_bytes(orjson.dumps({"apiVersion": "v1", "entries": {name: listed}}))
+    try:
+        archive = _pull(source, f"{_ALIAS}/{name}", version, scratch, *flags)
+    except SeatrialError as error:
+        if f"not found in {_ALIAS} index" not in str(error):
+            raise
+        missing = f"no version {version} of it" if entries and version else "no such chart"
+        raise SeatrialError(f"could not download {source}: not found; the repository lists {missing}") from None
+    chart_cache.keep(archive.read_bytes())
+    return archive
+
+
+def _add_repository(source: ManifestSource, repository: str, login: Json, flags: list[str]) -> None:
+    """Downloads the index. The password is not an argument, which other users of the machine could read."""
+    given = [f"{flag}={login[key]}" for key, flag in _LOGIN_FLAGS.items() if key in login]
+    arguments = [*flags, *given, "--password-stdin", "--allow-deprecated-repos", "--", _ALIAS, repository]
+    _helm(source, "repo", "add", *arguments, stdin=str(login.get("password", "")).encode())
+
+
+def _entries(index: str, name: str, label: str) -> list[Json]:
+    """An index can hold tens of megabytes. Where it is laid out as Helm writes it, only this chart's part is parsed."""
+    own = re.search(rf"^  {re.escape(name)}:\r?\n(?:  [- ].*\n?|\r?\n)+", index, re.MULTILINE)
+    documents = parse(f"entries:\n{own[0]}" if own else index, label)
+    return [as_dict(entry) for document in documents for _, entry in find(document.data, ("entries", name, ANY))]
+
+
+def _urls(source: ManifestSource, repository: str, entry: Json) -> list[str]:
+    """A mirror's index often still names the archives at their own host."""
+    urls = [str(url) for _, url in find(entry, ("urls", ANY))]
+    return [url if url.startswith(f"{repository}/") else mirrored(url, source.mirrors) for url in urls]
+
+
+def _version_with_digest(source: ManifestSource, entries: list[Json]) -> str:
+    for entry in entries:
+        if str(entry.get("digest")).removeprefix(DIGEST) == source.version.removeprefix(DIGEST):
+            return str(entry.get("version"))
     raise SeatrialError(f"{source}: the repository lists no version with this digest")
 
 
+def _digest_of(version: str, entries: list[Json]) -> str:
+    """Returns "" unless `version` means one archive. A range is left to Helm."""
+    digests = {
+        str(entry.get("digest")).removeprefix(DIGEST)
+        for entry in entries
+        if str(entry.get("version")).removeprefix("v") == version.removeprefix("v")
+    }
+    return digests.pop() if len(digests) == 1 else ""
+
+
 def _pull(source: ManifestSource, reference: str, version: str, scratch: Path, *flags: str) -> Path:
-    _helm(source, HelmCommand("pull", [f"--destination={scratch}", f"--version={version}", *flags], [reference]))
+    _helm(source, "pull", f"--destination={scratch}", f"--version={version}", *flags, "--", reference)
     return next(scratch.iterdir())
 
 
-def _helm(source: ManifestSource, command: HelmCommand) -> bytes:
+def _helm(source: ManifestSource, *arguments: str, stdin: bytes = b"") -> bytes:
+    env = os.environ | {"KUBECONFIG": os.devnull, "HELM_DEBUG": "false"}
     try:
-        return command.run()
-    except HelmError as error:
-        raise SeatrialError(f"could not render {source}: helm said: {shorten(error.cause, 2000)}") from None
+        return run("helm", *arguments, doing=f"download {source}", env=env, stdin=stdin)
+    except SeatrialError as error:
+        raise SeatrialError(without_credentials(str(error))) from None
