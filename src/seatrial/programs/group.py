@@ -36,16 +36,23 @@ class ProcessGroup:
         self._leader.communicate()
 
     def start(
-        self, command: Sequence[str | Path], *, cwd: Path, log: Path, env: Mapping[str, str], out: Path | None = None
+        self,
+        command: Sequence[str | Path],
+        *,
+        cwd: Path,
+        log: Path,
+        env: Mapping[str, str],
+        out: Path | None = None,
+        stdin: Path = Path(os.devnull),
     ) -> subprocess.Popen[bytes]:
         """`env` is the child's whole environment. Its standard output goes to `out`, or else to `log` too."""
-        with log.open("ab") as errors, (out or log).open("ab") as output:
+        with log.open("ab") as errors, (out or log).open("ab") as output, stdin.open("rb") as given:
             try:
                 child = subprocess.Popen(
                     command,
                     cwd=cwd,
                     env=env,
-                    stdin=subprocess.DEVNULL,
+                    stdin=given,
                     stdout=output,
                     stderr=errors,
                     process_group=self._leader.pid,

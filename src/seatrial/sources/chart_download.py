@@ -8,15 +8,16 @@ from urllib.parse import quote, urlsplit
 
 import orjson
 
-from seatrial.model.addresses import is_loopback, mirrored, without_credentials
+from seatrial.model.addresses import is_loopback, mirrored
 from seatrial.model.document import Json, as_dict
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find
 from seatrial.model.reading import parse, read_file
 from seatrial.model.source import ManifestSource
-from seatrial.programs.run import run
+from seatrial.model.text import shorten
 from seatrial.programs.scratch import private_folder
 from seatrial.sources import chart_cache
+from seatrial.sources.helm_cli import HelmCommand, HelmError
 
 DIGEST = "sha256:"
 # Which of the two Go says depends on how the server's answer starts.
@@ -81,7 +82,7 @@ def _login(repository: Json) -> Json:
 
 
 def _known_repositories(source: ManifestSource) -> list[Json]:
-    file = Path(os.fsdecode(_helm(source, "env", "HELM_REPOSITORY_CONFIG")).strip())
+    file = Path(os.fsdecode(_helm(source, HelmCommand("env", arguments=["HELM_REPOSITORY_CONFIG"]))).strip())
     documents = parse(read_file(file), str(file)) if file.is_file() else ()
     return [as_dict(entry) for document in documents for _, entry in find(document.data, ("repositories", ANY))]
 
@@ -138,8 +139,8 @@ def _pull_from_repository(source: ManifestSource, scratch: Path, home: Path) -> 
 def _add_repository(source: ManifestSource, repository: str, login: Json, flags: list[str]) -> None:
     """Downloads the index. The password is not an argument, which other users of the machine could read."""
     given = [f"{flag}={login[key]}" for key, flag in _LOGIN_FLAGS.items() if key in login]
-    arguments = [*flags, *given, "--password-stdin", "--allow-deprecated-repos", "--", _ALIAS, repository]
-    _helm(source, "repo", "add", *arguments, stdin=str(login.get("password", "")).encode())
+    flags = [*flags, *given, "--password-stdin", "--allow-deprecated-repos"]
+    _helm(source, HelmCommand("repo add", flags, [_ALIAS, repository], stdin=str(login.get("password", "")).encode()))
 
 
 def _entries(index: str, name: str, label: str) -> list[Json]:
@@ -173,13 +174,12 @@ def _digest_of(version: str, entries: list[Json]) -> str:
 
 
 def _pull(source: ManifestSource, reference: str, version: str, scratch: Path, *flags: str) -> Path:
-    _helm(source, "pull", f"--destination={scratch}", f"--version={version}", *flags, "--", reference)
+    _helm(source, HelmCommand("pull", [f"--destination={scratch}", f"--version={version}", *flags], [reference]))
     return next(scratch.iterdir())
 
 
-def _helm(source: ManifestSource, *arguments: str, stdin: bytes = b"") -> bytes:
-    env = os.environ | {"KUBECONFIG": os.devnull, "HELM_DEBUG": "false"}
+def _helm(source: ManifestSource, command: HelmCommand) -> bytes:
     try:
-        return run("helm", *arguments, doing=f"download {source}", env=env, stdin=stdin)
-    except SeatrialError as error:
-        raise SeatrialError(without_credentials(str(error))) from None
+        return command.run()
+    except HelmError as error:
+        raise SeatrialError(f"could not download {source}: helm said: {shorten(error.cause, 2000)}") from None

@@ -70,6 +70,7 @@ class HelmCommand:
     # An error must not quote this data, beside the values.
     private: Any = field(default=None, repr=False)
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    stdin: bytes = field(default=b"", repr=False)
 
     def run(self) -> bytes:
         """Returns what Helm prints. Raises HelmError, HelmLimitError or UnsafeChartError."""
@@ -108,6 +109,7 @@ class HelmCommand:
         with (
             unnamed_file(kubeconfig) as config,
             _value_flags(self.values) as values,
+            unnamed_file(self.stdin) as stdin,
             unnamed_file() as out,
             unnamed_file() as log,
             ProcessGroup() as group,
@@ -116,7 +118,7 @@ class HelmCommand:
             if self.target:
                 flags.append(f"--kubeconfig={config}")
             command = [helm_program(), *self.verb.split(), *flags, *values, "--", *arguments]
-            process = group.start(command, cwd=Path.cwd(), log=log, env=env, out=out)
+            process = group.start(command, cwd=Path.cwd(), log=log, env=env, out=out, stdin=stdin)
             yield _Running(self, process, out, log)
 
 
