@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests build their operator with these flags too, so that Go's cache serves both.
+GO := GOFLAGS="-gcflags=all=-l -buildvcs=false" CGO_ENABLED=0 go
 BY_FILE := --dist loadfile --no-loadscope-reorder
 OF_THE_SERVER := tests/validation/test_changes.py tests/validation/test_operations.py tests/rewrite tests/storage tests/upgrade/execution/test_round_trips.py
 
@@ -34,6 +36,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cd tests/operator && test -z "$$(gofmt -l .)" && $(GO) vet -trimpath .
 
 # `make bench ONLY=check` runs benchmarks/bench_check.py alone.
 ONLY ?= *
