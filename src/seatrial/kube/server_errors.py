@@ -100,6 +100,16 @@ def denier(message: str) -> str | None:
     return match[1] or match[2]
 
 
+def denial_reason(message: str) -> str:
+    """Returns the words of the admission webhook that refused a request. They can quote the object."""
+    return message.partition(" denied the request")[2].removeprefix(":").strip()
+
+
+def is_from_admission_webhook(message: str) -> bool:
+    """Says whether an admission webhook refused the request, or could not be asked."""
+    return bool(denial_reason(message)) or "failed calling webhook" in message
+
+
 def is_conversion_webhook_failure(message: str) -> bool:
     return "conversion webhook" in message
 

@@ -1,6 +1,7 @@
 """Whether an operator has reconciled an object, and waiting until it has."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ ObjectKey = tuple[str, str]
 # For more objects than this, one list is cheaper than a request for each.
 READ_ONE_BY_ONE = 20
 _SHORTEST_PAUSE = 0.2
+# Only these types of condition are known to be good or bad news. `Progressing` or `Paused` could be either.
+_GOOD_IF_TRUE = frozenset({"Ready", "Available", "Reconciled", "Synced", "Healthy", "Accepted", "Programmed", "Valid"})
+_BAD_IF_TRUE = frozenset({"Degraded", "Failed", "Error", "ReconcileError", "Stalled", "NotReady", "Invalid"})
+_IS_FAILED_PHASE = re.compile(r"fail|error|invalid|degraded", re.IGNORECASE).search
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,19 @@ class Health:
         return NotReady("Ready is not True.", True, shorten(str(ready.get("reason") or ""), 80))
 
 
+def failing_conditions(data: Json) -> dict[str, str]:
+    """Returns what the status says is wrong, such as "not Ready" or "Degraded", each with the operator's reason."""
+    status, failing = as_dict(data.get("status")), {}
+    for condition in _conditions(status):
+        name, is_true = str(condition.get("type")), condition.get("status") == "True"
+        if name in (_BAD_IF_TRUE if is_true else _GOOD_IF_TRUE):
+            failing[name if is_true else f"not {name}"] = shorten(str(condition.get("reason") or ""), 80)
+    for name in ("phase", "state"):
+        if isinstance(status.get(name), str) and _IS_FAILED_PHASE(status[name]):
+            failing[f"in a failed {name}"] = shorten(status[name], 80)
+    return failing
+
+
 def observed_generation(data: Json) -> int | None:
     status = as_dict(data.get("status"))
     observed = _ready_condition(status).get("observedGeneration", status.get("observedGeneration"))
@@ -72,10 +90,12 @@ def observed_generation(data: Json) -> int | None:
 
 
 def _ready_condition(status: Json) -> Json:
+    return next((one for one in _conditions(status) if one.get("type") == "Ready"), {})
+
+
+def _conditions(status: Json) -> list[Json]:
     conditions = status.get("conditions")
-    if not isinstance(conditions, list):
-        return {}
-    return next((one for one in map(as_dict, conditions) if one.get("type") == "Ready"), {})
+    return list(map(as_dict, conditions)) if isinstance(conditions, list) else []
 
 
 def _by_expression(program: CelProgram, data: Json) -> NotReady | None:

@@ -1,6 +1,5 @@
 """Loads a cluster's state into a runner, and then watches the operator or runs a plan's steps."""
 
-import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,8 +13,8 @@ from seatrial.model.findings import Finding
 from seatrial.model.managed_fields import managed_entries, version_of
 from seatrial.model.progress import Progress
 from seatrial.model.stopped import UpgradeStoppedError
-from seatrial.model.text import shorten
 from seatrial.rehearsal.health import Health, ObjectKey, await_reconciled, read_by_keys, unreconciled_finding
+from seatrial.rehearsal.logs import printable, relevant_lines
 from seatrial.rehearsal.runner import OperatorRunner
 from seatrial.rehearsal.snapshot import ClusterSnapshot
 from seatrial.rewrite.content import content_of, status_of
@@ -27,7 +26,6 @@ _COPIED_METADATA = ("name", "namespace", "labels", "annotations", "finalizers")
 # Steps get the CRDs as the runner's server has them. They raise UpgradeStoppedError if one of them fails.
 Steps = Callable[[Mapping[str, Crd]], Awaitable[None]]
 _LOG_LINES_KEPT = 10
-_OBJECTS_SOUGHT_IN_LOG = 50
 _LOG_WITHHELD = "(The log is not shown, since the operator was given Secrets, values or an environment.)"
 
 
@@ -111,16 +109,11 @@ class OperatorProbe:
         }
 
     async def _log_excerpt(self, failures: Sequence[Finding]) -> list[str]:
-        """Returns the last lines that name a failed object, or else just the last ones. They stay out of a plan."""
+        """Returns the lines that say most about the failures. They stay out of a plan."""
         if self.runner.has_secrets:
             return [_LOG_WITHHELD]
-        lines = await self.runner.log()
-        names = [
-            re.escape(one.object.name) for one in failures[:_OBJECTS_SOUGHT_IN_LOG] if one.object and one.object.name
-        ]
-        relevant = list(filter(re.compile(rf"\b(?:{'|'.join(names)})\b").search, lines)) if names else []
-        distinct = list(dict.fromkeys(reversed(relevant or lines)))[:_LOG_LINES_KEPT]
-        return [shorten(line, 300) for line in reversed(distinct)]
+        names = [one.object.name for one in failures if one.object and one.object.name]
+        return list(map(printable, relevant_lines(await self.runner.log(), names, _LOG_LINES_KEPT)))
 
 
 class _StateLoader:

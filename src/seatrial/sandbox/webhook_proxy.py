@@ -1,4 +1,4 @@
-"""Lets the sandbox reach the conversion webhook that the user names, and no other address.
+"""Lets the sandbox reach the conversion webhook that the user names, or that runs in a pod, and no other address.
 
 The server wants HTTPS with a CA that it knows; a webhook on a laptop or behind a port-forward rarely has that.
 """
@@ -7,7 +7,7 @@ import contextlib
 import secrets
 import ssl
 from base64 import b64encode
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -22,6 +22,7 @@ from seatrial.model.crd import Crd
 from seatrial.model.document import Json, as_dict, metadata_of
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find, value_at
+from seatrial.programs.scratch import short_socket_path
 from seatrial.sandbox.control_plane import ControlPlane
 
 _LARGEST_REVIEW = 64 * 1024 * 1024
@@ -67,23 +68,44 @@ class Webhook:
         return self.url if parts.path else parts._replace(path="/" + str(named).lstrip("/")).geturl()
 
 
+@dataclass(frozen=True)
+class PodWebhooks:
+    """The conversion webhooks of releases that run from their images. Both mappings go by the name of a CRD."""
+
+    # Each of these Unix sockets leads to a Service.
+    sockets: Mapping[str, Path]
+    paths: Mapping[str, str]
+
+    def ssl_context(self) -> bool:
+        """Only we can reach the socket, so the pod's certificate has nothing to prove."""
+        return False
+
+    def url_for(self, crd: Crd) -> str:
+        return f"https://localhost/{self.paths[crd.name].lstrip('/')}"
+
+
 class WebhookProxy:
-    def __init__(self, webhook: Webhook, session: aiohttp.ClientSession) -> None:
-        self._webhook, self._session, self._ssl = webhook, session, webhook.ssl_context()
-        self._targets: dict[str, str] = {}
+    def __init__(self, webhook: Webhook | PodWebhooks, sessions: Mapping[str, aiohttp.ClientSession]) -> None:
+        """`sessions` has one for each CRD that a pod converts, or else one for all under the empty name."""
+        self._webhook, self._sessions, self._ssl = webhook, sessions, webhook.ssl_context()
+        self._targets: dict[str, tuple[aiohttp.ClientSession, str]] = {}
         self._failure: str | None = None
         self.address, self.ca_bundle = "", b""
         # This maps the sandbox's namespaces to the real ones, which a webhook may put into what it converts.
         self.namespaces: dict[str, str | None] = {}
 
+    def converts(self, crd: Crd) -> bool:
+        return "" in self._sessions or crd.name in self._sessions
+
     def client_config(self, crd: Crd) -> Json:
         """The path is a secret, so that no other user of the machine can send anything through."""
         secret = secrets.token_hex()
-        self._targets[secret] = self._webhook.url_for(crd)
+        self._targets[secret] = self._sessions.get(crd.name) or self._sessions[""], self._webhook.url_for(crd)
         return {"url": f"{self.address}/{secret}", "caBundle": b64encode(self.ca_bundle).decode()}
 
     def require_reached(self) -> None:
-        if self._failure:
+        """A URL that does not answer is the user's mistake. A pod that does not is a fault of its release."""
+        if self._failure and isinstance(self._webhook, Webhook):
             raise SeatrialError(f"the conversion webhook at {self._webhook} {self._failure}")
 
     async def forward(self, request: web.Request) -> web.Response:
@@ -96,15 +118,15 @@ class WebhookProxy:
         for metadata, namespace in zip(sent, own, strict=True):
             if real := self.namespaces.get(namespace, namespace):
                 metadata["namespace"] = real
-        answer = await self._post(target, review)
+        answer = await self._post(*target, review)
         for (_, data), namespace in zip(find(answer, ("response", "convertedObjects", ANY)), own, strict=False):
             metadata_of(as_dict(data))["namespace"] = namespace
         return web.Response(body=orjson.dumps(answer), content_type="application/json")
 
-    async def _post(self, target: str, review: Json) -> Json:
+    async def _post(self, session: aiohttp.ClientSession, target: str, review: Json) -> Json:
         headers = {"Content-Type": "application/json", "Accept": "application/json"}
         try:
-            async with self._session.post(
+            async with session.post(
                 target, data=orjson.dumps(review), headers=headers, ssl=self._ssl, allow_redirects=False
             ) as response:
                 if response.status >= 500:
@@ -121,9 +143,15 @@ class WebhookProxy:
 
 
 @contextlib.asynccontextmanager
-async def open_webhook_proxy(plane: ControlPlane, webhook: Webhook) -> AsyncIterator[WebhookProxy]:
-    async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
-        proxy = WebhookProxy(webhook, session)
+async def open_webhook_proxy(plane: ControlPlane, webhook: Webhook | PodWebhooks) -> AsyncIterator[WebhookProxy]:
+    async with contextlib.AsyncExitStack() as stack:
+        sessions = {}
+        sockets: Mapping[str, Path | None] = webhook.sockets if isinstance(webhook, PodWebhooks) else {"": None}
+        for name, socket in sockets.items():
+            connector = aiohttp.UnixConnector(str(stack.enter_context(short_socket_path(socket)))) if socket else None
+            session = aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT)
+            sessions[name] = await stack.enter_async_context(session)
+        proxy = WebhookProxy(webhook, sessions)
         await plane.client()
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(plane.certificate, plane.key)

@@ -35,7 +35,8 @@ class CrdUpgrade:
     def __init__(
         self, sandbox: SandboxSession, old: Crd | None, new: Crd | None, proxy: WebhookProxy | None = None
     ) -> None:
-        self.sandbox, self.old, self.new, self.proxy = sandbox, old, new, proxy
+        self.sandbox, self.old, self.new = sandbox, old, new
+        self.proxy = proxy if proxy and any(proxy.converts(crd) for crd in (old, new) if crd) else None
         self.outcome = CrdUpdateResult.NOT_INSTALLED
         # This is the server's answer to the new CRD, if it refused it.
         self.refusal: Response | None = None

@@ -43,7 +43,7 @@ class UnusableCrdError(SeatrialError):
 def sandbox_crd(crd: Crd, client_config: Json | None = None, installed: Json | None = None) -> Json:
     """`client_config` names a webhook that may be called. `installed` is the copy that this one replaces."""
     is_small = len(orjson.dumps(crd.spec)) < _SURELY_FITS
-    versions = [_version_without_descriptions(version) if is_small else version for version in crd.spec["versions"]]
+    versions = [version_without_descriptions(version) if is_small else version for version in crd.spec["versions"]]
     conversion: Json = {"strategy": "None"}
     if crd.has_webhook and client_config:
         protocols = as_dict(crd.conversion.get("webhook")).get("conversionReviewVersions") or ["v1"]
@@ -146,7 +146,7 @@ def without_descriptions(node: Json) -> Json:
     return result
 
 
-def _version_without_descriptions(version: Json) -> Json:
+def version_without_descriptions(version: Json) -> Json:
     schema = as_dict(version.get("schema")).get("openAPIV3Schema")
     if not isinstance(schema, dict):
         return version
