@@ -1,16 +1,18 @@
-"""Finds what Argo CD deploys for an Application and for an ApplicationSet."""
+"""Finds what Argo CD deploys for an Application, as its repo server renders each source."""
 
 import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import replace
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import orjson
-
+from seatrial.gitops import globs
+from seatrial.gitops.argo_clusters import destination_of, texts
+from seatrial.gitops.argo_sync import as_synced, sync_policy
+from seatrial.gitops.argo_values import ValueFiles
 from seatrial.gitops.charts import HelmSettings, PackagedValues, local_chart, published_chart
-from seatrial.gitops.deployable import Deployable, MissingValues, fingerprint, list_at, text_at
+from seatrial.gitops.deployable import Deployable, fingerprint, is_branch, list_at, text_at, unrenderable
 from seatrial.gitops.folders import in_repository, overlay, plain_files
 from seatrial.gitops.kustomize import kustomization_in
 from seatrial.gitops.lookup import Lookup, Repository
@@ -19,192 +21,235 @@ from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Document, Json, Location, ObjectRef, as_dict
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, FieldPath, find, value_at
-from seatrial.sources.files import CHART, DATA_SUFFIXES
+from seatrial.sources.files import CHART
 
-_PARAMETER = re.compile(r"\{\{-? *\.?([\w.-]+) *-?\}\}")
+_TOOLS = ("helm", "kustomize", "directory", "plugin")
+# A file beside the manifests can change all of a source but these.
+_FIXED_KEYS = ("repoURL", "path", "chart", "targetRevision")
+_SKIP_MARK = b"+argocd:skip-file-rendering"
+_VARIABLE = re.compile(r"\$(?:\{([^}]*)\}|([0-9*#$@!?-]|\w+))")
+_IMAGE = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<newName>[^@]+?)(?::(?P<newTag>[^:/@]+))?(?:@(?P<digest>.+))?")
+# It stands for the commit on both sides, since a new commit alone is no upgrade.
+_COMMIT = "a" * 40
+_RENDER_IT = "Print its manifests with --render, or accept this with an exception."
+
+
+class _NotRenderedError(SeatrialError):
+    """Argo CD can render the source, with a tool that Seatrial does not run."""
 
 
 def application(document: Document, lookup: Lookup) -> Iterator[Deployable]:
-    return _deployables(document.data, str(ObjectRef.of(document.data)), document, (), lookup.repository)
-
-
-def application_set(document: Document, lookup: Lookup) -> Iterator[Deployable]:
-    """Only a list says in the repository what it generates. With other generators, the source must be literal."""
-    spec = as_dict(document.data.get("spec"))
-    if "templatePatch" in spec or any(find(spec, ("generators", ANY, ANY, "template", "spec", "source"))):
-        raise SeatrialError("a templatePatch, or a generator's own template, is not applied")
-    elements = []
-    for generator in list_at(spec, "generators"):
-        elements += list_at(generator, "list", "elements") or [{}]
-    for element in elements:
-        generated = _filled(as_dict(spec.get("template")), element)
-        for _, source in sources_of(generated):
-            if "{{" in str({key: value for key, value in source.items() if key != "helm"}):
-                raise SeatrialError("its source depends on what a generator finds")
-        name = f"{ObjectRef.of(document.data)} ({text_at(generated, 'metadata', 'name')})"
-        for deployable in _deployables(generated, name, document, ("spec", "template"), lookup.repository):
-            if any("{{" in str(source.get("helm")) for _, source in sources_of(generated)):
-                inputs = fingerprint(deployable.fingerprint, spec.get("generators"))
-                missing = MissingValues("its values depend on what a generator finds")
-                yield replace(deployable, fingerprint=inputs, missing_values=(missing,))
-            else:
-                yield deployable
-
-
-def only_deploys_own_folders(document: Document, repository: Repository) -> bool:
-    """Says whether an ApplicationSet only takes folders of this repository, which are rendered anyway."""
-    spec = as_dict(document.data.get("spec"))
-    sources = [source for _, source in sources_of(as_dict(spec.get("template")))]
-    if len(sources) != 1 or sources[0].keys() - {"repoURL", "path", "targetRevision"} or "templatePatch" in spec:
-        return False
-    url, revision = text_at(sources[0], "repoURL"), text_at(sources[0], "targetRevision")
-    parameter = _PARAMETER.fullmatch(text_at(sources[0], "path"))
-    if not (parameter and parameter[1] in ("path", "path.path")):
-        return False
-    folders = []
-    for generator in list_at(spec, "generators"):
-        if text_at(generator, "git", "repoURL") != url or "template" in as_dict(value_at(generator, ("git",))):
-            return False
-        folders += [text_at(one, "path").partition("*")[0] for one in list_at(generator, "git", "directories")]
-    return bool(folders) and all(repository.is_own(url, revision, join(".", folder)) for folder in folders)
+    return deployables(document.data, str(ObjectRef.of(document.data)), document, (), lookup)
 
 
 def sources_of(application: Json) -> list[tuple[FieldPath, Json]]:
-    found = list(find(application, ("spec", "sources", ANY))) or list(find(application, ("spec", "source")))
-    return [(path, as_dict(source)) for path, source in found]
+    """With the source hydrator, Argo CD renders the dry source, and syncs what it has pushed of that."""
+    for place in (("spec", "sourceHydrator", "drySource"), ("spec", "sources", ANY), ("spec", "source")):
+        if found := find(application, place):
+            return [(path, as_dict(source)) for path, source in found]
+    return []
 
 
-def _deployables(
-    data: Json, name: str, document: Document, within: FieldPath, repository: Repository
-) -> Iterator[Deployable]:
+def deployables(data: Json, name: str, document: Document, within: FieldPath, lookup: Lookup) -> Iterator[Deployable]:
+    """`data` is an Application that `document` holds, or generates from the template at `within`."""
     sources = sources_of(data)
     if not sources:
         raise SeatrialError("it names no source")
-    references = {text_at(source, "ref"): source for _, source in sources}
-    deployed = [(path, one) for path, one in sources if "chart" in one or "path" in one or "ref" not in one]
-    for path, source in deployed:
-        part = text_at(source, "chart") or text_at(source, "path")
+    deployed = [(path, one) for path, one in sources if one.get("chart") or one.get("path") or not one.get("ref")]
+    destination, policy = destination_of(data, lookup), sync_policy(data)
+    for path, written in deployed:
+        part = text_at(written, "chart") or text_at(written, "path")
+        title = f"{name}: {part}" if len(deployed) > 1 else name
         where = document.origin.locate((*within, *path, "targetRevision"))
-        full_name = f"{name}: {part}" if len(deployed) > 1 else name
-        yield _Source(data, source, references, repository).deployable(full_name, where)
+        source = _Source(data, written, lookup.repository, title, where)
+        yield replace(source.deployable(), destination=destination, policy=policy)
 
 
+def merge_patch(base: Any, patch: Any) -> Any:
+    """Applies a JSON merge patch, in which a null removes a key."""
+    if not isinstance(patch, dict):
+        return patch
+    patched = as_dict(base) | {key: merge_patch(as_dict(base).get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in patched.items() if key not in patch or patch[key] is not None}
+
+
+@dataclass(frozen=True)
 class _Source:
-    def __init__(self, application: Json, source: Json, references: dict[str, Json], repository: Repository) -> None:
-        self._application, self._source, self._references = application, source, references
-        self._repository, self._helm = repository, as_dict(source.get("helm"))
-        self._folder = join(".", text_at(source, "path").lstrip("/"))
-        self._is_optional = self._helm.get("ignoreMissingValueFiles") is True
+    application: Json
+    written: Json
+    repository: Repository
+    name: str
+    where: Location
 
-    def deployable(self, name: str, where: Location) -> Deployable:
-        url, revision = text_at(self._source, "repoURL").rstrip("/"), text_at(self._source, "targetRevision")
-        remotes, chart = self._repository.remotes, text_at(self._source, "chart")
-        if "plugin" in self._source or self._helm.get("fileParameters"):
-            raise SeatrialError("a plugin is not run, and fileParameters are not read")
-        shared = self._shared_values()
-        if chart or url.startswith("oci://"):
-            address = "/".join(filter(None, [url if "://" in url else f"oci://{url}", chart]))
-            deployable = published_chart(remotes, name, where, address, revision, self._helm_settings(shared, None))
-        elif self._repository.is_own(url, revision, self._folder):
-            deployable = self._in_folder(self._repository.snapshot, name, where, shared)
-            inputs = fingerprint(deployable.fingerprint, url, revision)
-            deployable = replace(deployable, fingerprint=inputs, follows=f"{url} {revision or 'HEAD'}")
-        else:
-            settings = self._source, self._helm_settings(shared, None)
-            deployable = in_repository(
-                remotes, name, where, url, revision, lambda other: self._in_folder(other, name, where, shared), settings
-            )
-        return replace(deployable, files=deployable.files.union(shared.values()))
+    @property
+    def _folder(self) -> str:
+        return join(".", text_at(self.written, "path").lstrip("/"))
 
-    def _in_folder(self, snapshot: Snapshot, name: str, where: Location, shared: dict[str, str]) -> Deployable:
-        folder, remotes = self._folder, self._repository.remotes
-        if kustomization_in(snapshot, folder):
-            settings = as_dict(self._source.get("kustomize"))
-            additions = {key: settings[key] for key in ("patches", "namespace") if settings.get(key)}
-            if components := [join(folder, str(one)) for one in list_at(settings, "components")]:
-                additions["components"] = components
-            return overlay(snapshot, remotes, name, where, folder, additions)
-        if join(folder, CHART) in snapshot.files:
-            deployable = local_chart(snapshot, remotes, name, where, folder, self._helm_settings(shared, snapshot))
-            named = (self._own_file(file) for file in self._value_files())
-            return replace(deployable, files=deployable.files.union(file for file in named if file in snapshot.files))
-        files = snapshot.below(folder)
-        if not files:
-            raise SeatrialError(f"{folder} is not a folder of the repository")
-        if value_at(self._source, ("directory", "recurse")) is not True:
-            files = [file for file in files if folder_of(file) == folder]
-        if any(file.endswith(".jsonnet") for file in files):
-            raise SeatrialError("Jsonnet is not rendered")
-        chosen = [file for file in files if file.endswith(DATA_SUFFIXES) and self._is_included(file)]
-        return plain_files(snapshot, name, where, chosen)
+    @property
+    def _helm(self) -> Json:
+        return as_dict(self.written.get("helm"))
 
-    def _is_included(self, file: str) -> bool:
-        relative = posixpath.relpath(f"/{file}", f"/{self._folder}")
-        include, exclude = (text_at(self._source, "directory", key) for key in ("include", "exclude"))
-        return _matches(relative, include or "*") and not _matches(relative, exclude)
-
-    def _value_files(self) -> list[str]:
-        return list(map(str, list_at(self._helm, "valueFiles")))
-
-    def _own_file(self, written: str) -> str:
-        return join(".", written[1:]) if written.startswith("/") else join(self._folder, written)
-
-    def _shared_values(self) -> dict[str, str]:
-        """Returns the file of this repository that each `$ref/path` stands for."""
-        shared = {}
-        for written in self._value_files():
-            if "://" in written or re.search(r"\*|\{\{", written):
-                raise SeatrialError("a values file with an address, a pattern or a parameter in its name is not read")
-            if written.startswith("$"):
-                reference, _, path = written[1:].partition("/")
-                source, path = self._references.get(reference), join(".", path)
-                if not self._repository.is_own(text_at(source, "repoURL"), text_at(source, "targetRevision"), path):
-                    raise SeatrialError(f"{written} is in another repository, or at another revision")
-                if path in self._repository.snapshot.files or not self._is_optional:
-                    shared[written] = path
-        return shared
-
-    def _helm_settings(self, shared: dict[str, str], snapshot: Snapshot | None) -> HelmSettings:
-        values: list[bytes | PackagedValues] = []
-        for written in self._value_files():
-            if written.startswith("$"):
-                if written in shared:
-                    values.append(self._repository.snapshot.read(shared[written]))
-            elif snapshot is None:
-                values.append(PackagedValues(written, self._is_optional))
-            elif self._own_file(written) in snapshot.files or not self._is_optional:
-                values.append(snapshot.read(self._own_file(written)))
-        inline = self._helm.get("valuesObject") or self._helm.get("values") or ""
-        values.append(inline.encode() if isinstance(inline, str) else orjson.dumps(inline))
-        parameters = list_at(self._helm, "parameters")
-        return HelmSettings(
-            text_at(self._helm, "releaseName") or text_at(self._application, "metadata", "name"),
-            text_at(self._helm, "namespace") or text_at(self._application, "spec", "destination", "namespace"),
-            tuple(values),
-            tuple(_assignment(one) for one in parameters if not as_dict(one).get("forceString")),
-            tuple(_assignment(one) for one in parameters if as_dict(one).get("forceString")),
-            crds_folder=None if self._helm.get("skipCrds") else CrdDelivery.UNKNOWN,
-            kube_version=self._repository.kube_version,
+    def deployable(self) -> Deployable:
+        url, revision = text_at(self.written, "repoURL").rstrip("/"), text_at(self.written, "targetRevision")
+        is_own = not self.written.get("chart") and self.repository.is_own(url, revision, self._folder)
+        try:
+            found = self._in_folder(self.repository.snapshot) if is_own else self._elsewhere(url, revision)
+        except SeatrialError as error:
+            # Whatever lies in the folder may be what the tool reads.
+            files = self.repository.snapshot.below(self._folder) if is_own else []
+            ids = [self.repository.snapshot.files[file].id for file in files]
+            found = unrenderable(self.name, self.where, str(error), self.written, ids)
+            remedy = _RENDER_IT if isinstance(error, _NotRenderedError) else ""
+            found = replace(found, files=frozenset(files), remedy=remedy)
+        return replace(
+            found,
+            fingerprint=fingerprint("Argo CD", found.fingerprint, url, revision),
+            render=lambda served: as_synced(found.render(served)),
+            follows=f"{url} {revision or 'HEAD'}" if is_own else "",
+            syncs_repository=is_own,
         )
 
+    def _elsewhere(self, url: str, revision: str) -> Deployable:
+        remotes, chart = self.repository.remotes, text_at(self.written, "chart")
+        if "plugin" in self.written:
+            raise _NotRenderedError("its plugin is not run")
+        if chart or url.startswith("oci://"):
+            address = "/".join(filter(None, [url if "://" in url else f"oci://{url}", chart]))
+            return self._chart(partial(published_chart, remotes, self.name, self.where, address, revision), None)
+        # The values files of this repository are part of what it depends on, although it is fetched.
+        files = self._value_files(None)
+        settings = self.written, self._settings(files.values()), self._variables(), files.addresses
+        found = in_repository(remotes, self.name, self.where, url, revision, self._in_folder, settings)
+        return replace(found, files=frozenset(files.own))
 
-def _assignment(parameter: Any) -> str:
-    value = text_at(parameter, "value")
-    is_list = value.startswith("{") and value.endswith("}")
-    return f"{text_at(parameter, 'name')}=" + (value if is_list else re.sub(r"(?<!\\),", r"\\,", value))
+    def _in_folder(self, snapshot: Snapshot) -> Deployable:
+        if not snapshot.below(self._folder):
+            raise SeatrialError(f"{self._folder} is not a folder of the repository")
+        names = (".argocd-source.yaml", f".argocd-source-{text_at(self.application, 'metadata', 'name')}.yaml")
+        overrides = [path for name in names if (path := join(self._folder, name)) in snapshot.files]
+        written = self.written
+        for path in overrides:
+            written = merge_patch(written, as_dict(snapshot.data(path)))
+        fixed = {key: self.written.get(key) for key in _FIXED_KEYS}
+        found = replace(self, written=written | fixed)._by_tool(snapshot)
+        return replace(found, files=found.files.union(overrides))
+
+    def _by_tool(self, snapshot: Snapshot) -> Deployable:
+        """A tool that the source names outranks the files in the folder. Argo CD drops a key that sets nothing."""
+        named = [tool for tool in _TOOLS if any(as_dict(self.written.get(tool)).values())]
+        if self.written.get("plugin") is not None:
+            raise _NotRenderedError("its plugin is not run")
+        if len(named) > 1:
+            raise SeatrialError(f"its source sets both {named[0]} and {named[1]}, which Argo CD refuses")
+        remotes, folder = self.repository.remotes, self._folder
+        if named == ["kustomize"] or (not named and kustomization_in(snapshot, folder)):
+            if not kustomization_in(snapshot, folder):
+                raise SeatrialError(f"{folder} has no kustomization.yaml")
+            return overlay(snapshot, remotes, self.name, self.where, folder, self._kustomize_edits(snapshot))
+        if named == ["helm"] or (not named and join(folder, CHART) in snapshot.files):
+            return self._chart(partial(local_chart, snapshot, remotes, self.name, self.where, folder), snapshot)
+        return plain_files(snapshot, self.name, self.where, self._manifest_files(snapshot))
+
+    def _manifest_files(self, snapshot: Snapshot) -> list[str]:
+        include, exclude = (text_at(self.written, "directory", key) for key in ("include", "exclude"))
+        is_recursive = value_at(self.written, ("directory", "recurse")) is True
+        files = []
+        for file in snapshot.below(self._folder):
+            relative = posixpath.relpath(f"/{file}", f"/{self._folder}")
+            is_in_reach = is_recursive or folder_of(file) == self._folder
+            is_chosen = globs.matches_text(include or "*", relative) and not globs.matches_text(exclude, relative)
+            is_data = file.endswith((".yaml", ".yml", ".json", ".jsonnet"))
+            if is_in_reach and is_chosen and is_data and _SKIP_MARK not in snapshot.read(file):
+                files.append(file)
+        if any(file.endswith(".jsonnet") for file in files):
+            raise _NotRenderedError("Jsonnet is not rendered")
+        return files
+
+    def _kustomize_edits(self, snapshot: Snapshot) -> Json:
+        """Returns the keys that Argo CD sets with `kustomize edit`."""
+        given = as_dict(self.written.get("kustomize"))
+        edits = {key: given.get(key) for key in ("namePrefix", "nameSuffix", "namespace", "patches")}
+        images = (_IMAGE.fullmatch(self._expanded(str(one))) for one in list_at(given, "images"))
+        edits["images"] = [_image_edit(one.groupdict()) for one in images if one]
+        edits["replicas"] = [
+            {"name": text_at(one, "name"), "count": int(count)}
+            for one in list_at(given, "replicas")
+            if (count := text_at(one, "count")).isdecimal()
+        ]
+        if labels := {key: self._expanded(value) for key, value in texts(given.get("commonLabels")).items()}:
+            in_selectors, in_templates = not given.get("labelWithoutSelector"), given.get("labelIncludeTemplates")
+            edits["labels"] = [
+                {"pairs": labels, "includeSelectors": in_selectors, "includeTemplates": bool(in_templates)}
+            ]
+        expand = self._expanded if given.get("commonAnnotationsEnvsubst") else str
+        edits["commonAnnotations"] = {key: expand(one) for key, one in texts(given.get("commonAnnotations")).items()}
+        components = (join(self._folder, str(one)) for one in list_at(given, "components"))
+        edits["components"] = [
+            one for one in components if snapshot.below(one) or not given.get("ignoreMissingComponents")
+        ]
+        return {key: value for key, value in edits.items() if value}
+
+    def _chart(self, chart_with: Callable[[HelmSettings], Deployable], snapshot: Snapshot | None) -> Deployable:
+        """`snapshot` holds the chart, unless it is published. Values from elsewhere are fetched only to render."""
+        files = self._value_files(snapshot)
+        found = chart_with(self._settings(files.values()))
+        found = replace(found, files=found.files | files.own)
+        if not files.addresses:
+            return found
+        return replace(
+            found,
+            fingerprint=fingerprint(found.fingerprint, files.addresses),
+            render=lambda served: chart_with(self._settings(replace(files, can_fetch=True).values())).render(served),
+            is_remote=True,
+        )
+
+    def _value_files(self, snapshot: Snapshot | None) -> ValueFiles:
+        references = {f"${one['ref']}": one for _, one in sources_of(self.application) if one.get("ref")}
+        return ValueFiles(self._helm, self.repository, snapshot, self._folder, references, self._expanded)
+
+    def _settings(self, values: tuple[bytes | PackagedValues, ...]) -> HelmSettings:
+        parameters = list_at(self._helm, "parameters")
+        kube_version = re.match(r"v?([0-9]+(\.[0-9]+)+)", text_at(self._helm, "kubeVersion"))
+        return HelmSettings(
+            text_at(self._helm, "releaseName") or text_at(self.application, "metadata", "name"),
+            text_at(self._helm, "namespace") or text_at(self.application, "spec", "destination", "namespace"),
+            values,
+            tuple(self._assignment(one) for one in parameters if not as_dict(one).get("forceString")),
+            tuple(self._assignment(one) for one in parameters if as_dict(one).get("forceString")),
+            crds_folder=None if self._helm.get("skipCrds") else CrdDelivery.UNKNOWN,
+            kube_version=kube_version[1] if kube_version else self.repository.kube_version,
+            api_versions=tuple(map(str, list_at(self._helm, "apiVersions"))),
+            prefers_vendored=True,
+        )
+
+    def _assignment(self, parameter: Any) -> str:
+        value = self._expanded(text_at(parameter, "value"))
+        is_list = value.startswith("{") and value.endswith("}")
+        return f"{text_at(parameter, 'name')}=" + (value if is_list else re.sub(r"(?<!\\),", r"\\,", value))
+
+    def _expanded(self, text: str) -> str:
+        """Puts in the variables of Argo CD's build environment. Any other is empty."""
+        variables = self._variables()
+        return _VARIABLE.sub(lambda match: variables.get(match[1] or match[2], ""), text)
+
+    def _variables(self) -> dict[str, str]:
+        revision = text_at(self.written, "targetRevision")
+        resolved = revision if self.written.get("chart") and not is_branch(revision) else _COMMIT
+        return {
+            "$": "$",
+            "ARGOCD_APP_NAME": text_at(self.application, "metadata", "name"),
+            "ARGOCD_APP_NAMESPACE": text_at(self.application, "spec", "destination", "namespace"),
+            "ARGOCD_APP_PROJECT_NAME": text_at(self.application, "spec", "project"),
+            "ARGOCD_APP_REVISION": resolved,
+            "ARGOCD_APP_REVISION_SHORT": resolved[:7],
+            "ARGOCD_APP_REVISION_SHORT_8": resolved[:8],
+            "ARGOCD_APP_SOURCE_REPO_URL": text_at(self.written, "repoURL"),
+            "ARGOCD_APP_SOURCE_PATH": text_at(self.written, "path"),
+            "ARGOCD_APP_SOURCE_TARGET_REVISION": revision,
+        }
 
 
-def _matches(path: str, pattern: str) -> bool:
-    choices = re.fullmatch(r"([^{}]*)\{([^{}]*)\}([^{}]*)", pattern)
-    patterns = [choices[1] + one + choices[3] for one in choices[2].split(",")] if choices else [pattern]
-    return any(fnmatchcase(path, one) for one in patterns)
-
-
-def _filled(value: Any, element: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _filled(member, element) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_filled(item, element) for item in value]
-    if not isinstance(value, str):
-        return value
-    return _PARAMETER.sub(lambda match: text_at(element, *match[1].split(".")) or match[0], value)
+def _image_edit(parts: dict[str, str | None]) -> Json:
+    """Without an `=`, the image keeps its name."""
+    named = parts if parts["name"] else parts | {"name": parts["newName"], "newName": None}
+    return {key: value for key, value in named.items() if value and value != "*"}

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 
-from seatrial.gitops import argo, flux
+from seatrial.gitops import argo, argo_sets, flux
 from seatrial.gitops.charts import HelmSettings, local_chart
 from seatrial.gitops.deployable import (
     UNKNOWN_ORIGIN,
@@ -44,7 +44,7 @@ _READERS: dict[tuple[str, str], Callable[[Document, Lookup], Iterator[Deployable
     ("helm.toolkit.fluxcd.io", "HelmRelease"): flux.helm_release,
     ("kustomize.toolkit.fluxcd.io", "Kustomization"): flux.kustomization,
     ("argoproj.io", "Application"): argo.application,
-    ("argoproj.io", "ApplicationSet"): argo.application_set,
+    ("argoproj.io", "ApplicationSet"): argo_sets.application_set,
 }
 # These tools start at a file, not at an object. Each function yields its deployables, each with the file it starts at.
 _FILE_READERS: list[Callable[[Repository], Iterator[tuple[str, Deployable]]]] = []
@@ -231,8 +231,7 @@ def deployables_of(document: Document, lookup: Lookup) -> list[Deployable]:
         return list(_READERS[group_and_kind(document.data)](document, lookup))
     except SeatrialError as error:
         deployable = unrenderable(name, where, str(error), [content_of(one) for one in (document, *lookup.seen)])
-        hides_nothing = _only_installs(document) or argo.only_deploys_own_folders(document, lookup.repository)
-        return [replace(deployable, may_hold_objects=not hides_nothing)]
+        return [replace(deployable, may_hold_objects=not _only_installs(document))]
 
 
 def _only_installs(document: Document) -> bool:

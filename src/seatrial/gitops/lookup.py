@@ -2,7 +2,7 @@
 
 import base64
 import binascii
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from seatrial.gitops.deployable import is_branch, text_at
@@ -76,6 +76,11 @@ class Lookup:
         """Returns the nearest object of each name."""
         names = [name for found, name in self.written if found == kind]
         return [document for name in names if (document := self.find(kind, name, ""))]
+
+    def all_of_kinds(self, kinds: Collection[str]) -> list[Document]:
+        """Returns those that are written, and then those that have been rendered."""
+        indexes = (self.written, self.rendered)
+        return [one for index in indexes for (kind, _), found in index.items() if kind in kinds for _, one in found]
 
     def entries(self, kind: str, name: str, namespace: str) -> dict[str, str] | None:
         """Returns the data of a ConfigMap or a Secret, or None if the repository lacks it or has it encrypted."""

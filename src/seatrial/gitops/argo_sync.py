@@ -1,0 +1,91 @@
+"""Says what a sync of Argo CD applies, prunes and creates again, and what goes when the Application does."""
+
+from dataclasses import dataclass, replace
+
+from seatrial.gitops.deployable import RenderResult, SyncPolicy, list_at, text_at
+from seatrial.model.crd import KIND
+from seatrial.model.document import Json, is_built_in
+from seatrial.model.paths import value_at
+
+FINALIZER = "resources-finalizer.argocd.argoproj.io"
+_SYNC_OPTIONS = "argocd.argoproj.io/sync-options"
+_HELD_BACK = ("false", "confirm")
+# A sync runs hooks of these types. Argo CD reads Helm's types only where it finds none of its own.
+_SYNC_HOOKS = frozenset({"PreSync", "Sync", "PostSync", "pre-install", "pre-upgrade", "post-install", "post-upgrade"})
+
+
+def sync_policy(application: Json) -> SyncPolicy:
+    name = text_at(application, "metadata", "name")
+    automated = value_at(application, ("spec", "syncPolicy", "automated"))
+    rules = _Rules(name, tuple(map(str, list_at(application, "spec", "syncPolicy", "syncOptions"))))
+    return SyncPolicy(
+        tool="Argo CD",
+        identity=(("name", name),),
+        prunes=value_at(automated, ("prune",)) is True and value_at(automated, ("enabled",)) is not False,
+        cascades=has_finalizer(application),
+        spares_from_pruning=rules.spares_from_pruning,
+        spares_from_cascade=rules.spares_from_cascade,
+        recreates=rules.recreates,
+    )
+
+
+def has_finalizer(data: Json) -> bool:
+    """It may end in /foreground or /background."""
+    return any(str(one).partition("/")[0] == FINALIZER for one in list_at(data, "metadata", "finalizers"))
+
+
+def as_synced(rendering: RenderResult) -> RenderResult:
+    """Leaves out the hooks that do a job and go. A CRD or a custom object is meant to stay, even if it is a hook."""
+    return replace(rendering, documents=[pair for pair in rendering.documents if _stays(pair[0].data)])
+
+
+def _stays(data: Json) -> bool:
+    is_custom = data["kind"] == KIND or not is_built_in(data["apiVersion"])
+    types = _hook_types(data)
+    return not types or (is_custom and not types.isdisjoint(_SYNC_HOOKS))
+
+
+def _hook_types(data: Json) -> set[str]:
+    return _listed(data, "argocd.argoproj.io/hook") or _listed(data, "helm.sh/hook") - {"crd-install"}
+
+
+def _listed(data: Json, annotation: str) -> set[str]:
+    return {word.strip() for word in text_at(data, "metadata", "annotations", annotation).split(",")} - {""}
+
+
+@dataclass(frozen=True)
+class _Rules:
+    application: str
+    options: tuple[str, ...]
+
+    def spares_from_pruning(self, data: Json) -> bool:
+        """`confirm` waits for a person, as an Application without automated pruning does."""
+        return bool(_hook_types(data)) or not self._is_tracked(data) or self._value(data, "Prune") in _HELD_BACK
+
+    def spares_from_cascade(self, data: Json) -> bool:
+        is_kept = "keep" in _listed(data, "helm.sh/resource-policy")
+        return data["kind"] == KIND or is_kept or self._value(data, "Delete") in _HELD_BACK
+
+    def recreates(self, data: Json) -> bool:
+        """Only an object's annotation can ask for Force, and a server-side apply ignores it."""
+        if data["kind"] == KIND:
+            return False
+        is_forced = "Force=true" in _listed(data, _SYNC_OPTIONS)
+        is_replaced, is_on_server = (self._value(data, option) == "true" for option in ("Replace", "ServerSideApply"))
+        return bool(_hook_types(data)) or (is_forced and (is_replaced or not is_on_server))
+
+    def applies_on_server(self, data: Json) -> bool:
+        """Neither way writes the whole object into an annotation, as a client-side apply does."""
+        return "true" in (self._value(data, "ServerSideApply"), self._value(data, "Replace"))
+
+    def _is_tracked(self, data: Json) -> bool:
+        """Argo CD marks a CRD only if it has a namespace. Where it tracks by label, a chart's own label counts."""
+        if data["kind"] != KIND:
+            return True
+        instance = text_at(data, "metadata", "labels", "app.kubernetes.io/instance")
+        return instance == self.application or bool(text_at(data, "metadata", "namespace"))
+
+    def _value(self, data: Json, option: str) -> str:
+        """An object's annotation outranks the Application's option."""
+        given = (one.partition("=") for one in (*sorted(_listed(data, _SYNC_OPTIONS)), *self.options))
+        return next((value for name, _, value in given if name == option), "")
