@@ -92,12 +92,18 @@ class ValueFiles:
         return snapshot.read(path)
 
     def _file_parameter(self, parameter: Any) -> bytes:
-        """Returns values that set one key to the text of a file, as --set-file does."""
         name, place = text_at(parameter, "name"), self._place(text_at(parameter, "path"))
         content = self._read(*place) if place else b""
-        if isinstance(content, PackagedValues) or "[" in name:
-            raise SeatrialError(f"the file parameter {name} is not read: it is in a published chart, or sets a list")
-        value: Any = content.decode(errors="replace")
-        for key in reversed(re.split(r"(?<!\\)\.", name)):
-            value = {key.replace("\\.", "."): value}
-        return orjson.dumps(value)
+        if isinstance(content, PackagedValues):
+            raise SeatrialError(f"the file for {name} is inside a chart that is fetched, and is not read")
+        return one_value(name, content)
+
+
+def one_value(name: str, content: bytes) -> bytes:
+    """Returns values that set one key to the text of a file, as --set-file does."""
+    if "[" in name:
+        raise SeatrialError(f"the file for {name} is not read, since it sets an item of a list")
+    value: Any = content.decode(errors="replace")
+    for key in reversed(re.split(r"(?<!\\)\.", name)):
+        value = {key.replace("\\.", "."): value}
+    return orjson.dumps(value)

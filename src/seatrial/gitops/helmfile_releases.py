@@ -1,0 +1,213 @@
+"""Makes a deployable of one release that helmfile has rendered."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import orjson
+
+from seatrial.gitops.argo_values import one_value
+from seatrial.gitops.charts import HelmSettings, local_chart, published_chart
+from seatrial.gitops.deployable import (
+    Deployable,
+    MissingValues,
+    RenderResult,
+    SyncPolicy,
+    fingerprint,
+    list_at,
+    text_at,
+    unrenderable,
+)
+from seatrial.gitops.folders import in_repository, overlay, plain_files
+from seatrial.gitops.helmfile_cli import UNKNOWN, State
+from seatrial.gitops.lookup import Repository
+from seatrial.gitops.snapshot import Snapshot, folder_of, join
+from seatrial.model.crd import CrdDelivery
+from seatrial.model.document import Json, Location, as_dict
+from seatrial.model.errors import SeatrialError
+from seatrial.model.paths import FieldPath, format_path, value_at
+from seatrial.model.text import join_names
+from seatrial.sources.files import CHART
+
+DEFAULT = "default"
+# A release that leaves a helmfile stays in the cluster. Only `installed: false` removes it.
+_POLICY = SyncPolicy(tool="helmfile", runs_helm=True, cascades=False)
+# With these, helmfile changes what the chart renders.
+_CHANGES_THE_CHART = (
+    *("jsonPatches", "strategicMergePatches", "transformers"),
+    *("dependencies", "forceNamespace", "postRenderer"),
+)
+_SYNC_EVENTS = frozenset({"prepare", "prepare-off", "preapply", "presync", "postsync"})
+_IN_GIT = re.compile(r"git::(?P<url>.+)@(?P<folder>[^@?:]*)(?:\?ref=(?P<revision>[^&]*).*)?")
+_VARIABLE = re.compile(r'\b(?:env|requiredEnv) +"(\w+)"')
+
+
+def is_enabled(spec: Any, state: State) -> bool:
+    condition = text_at(spec, "condition")
+    return not condition or value_at(state.data, ("renderedvalues", *condition.split("."))) is True
+
+
+@dataclass(frozen=True)
+class HelmfileRelease:
+    repository: Repository
+    state: State
+    spec: Json
+    environment: str
+    # These are the chart repositories of all the helmfiles, by name.
+    repositories: dict[str, Json]
+
+    @property
+    def value_paths(self) -> list[str]:
+        written = [*list_at(self.spec, "values"), *list_at(self.spec, "secrets")]
+        prefix = text_at(self.spec, "valuesPathPrefix")
+        return [self._path(prefix + one) for one in written if isinstance(one, str)]
+
+    def deployable(self, embedded: Json, files: frozenset[str]) -> Deployable:
+        """`embedded` is the release with values in place of their files. `files` are all that were read for it."""
+        if self.spec.get("installed") is False:
+            removed = plain_files(self.repository.snapshot, self._name, self._where, [])
+            return replace(removed, destination=self._destination, policy=replace(_POLICY, runs_helm=False))
+        values = [*list_at(embedded, "values"), *map(_without_encryption, list_at(embedded, "secrets"))]
+        found = self._chart(self._settings(values))
+        missing = (*self._missing_values(values), *self._missing_variables(files))
+        found = replace(found, destination=self._destination, missing_values=missing)
+        if not (left_out := self._left_out()):
+            return found
+        return replace(
+            found,
+            fingerprint=fingerprint(found.fingerprint, left_out),
+            render=lambda served: _as_incomplete(found.render(served), list(left_out)),
+            syncs_repository=False,
+            remedy="Check that by hand, and accept this with an exception. Or use --render 'helmfile template'.",
+        )
+
+    def unrenderable(self, cause: str, inputs: object) -> Deployable:
+        return replace(unrenderable(self._name, self._where, cause, inputs), destination=self._destination, policy=_POLICY)
+
+    @property
+    def _name(self) -> str:
+        name = "/".join(filter(None, [self._namespace, text_at(self.spec, "name")]))
+        return f"helmfile release {name}" + ("" if self.environment == DEFAULT else f" ({self.environment})")
+
+    @property
+    def _namespace(self) -> str:
+        return text_at(self.state.data, "namespace") or text_at(self.spec, "namespace")
+
+    @property
+    def _destination(self) -> str:
+        """Two environments may share a context, and are still deployed one at a time."""
+        own = text_at(self.spec, "kubeContext")
+        return own or ("" if self.environment == DEFAULT else self.environment)
+
+    @property
+    def _where(self) -> Location:
+        name = re.escape(text_at(self.spec, "name"))
+        text = self.repository.snapshot.read(self.state.file).decode(errors="replace")
+        start = max(text.find("releases:"), 0)
+        named = re.compile(rf"""\bname: *["']?{name}["']?(?![\w-])""").search(text, start)
+        return Location(self.state.file, text.count("\n", 0, named.start() if named else start) + 1)
+
+    def _path(self, written: str) -> str:
+        return join(folder_of(self.state.file), written)
+
+    def _chart(self, settings: HelmSettings) -> Deployable:
+        chart, version = text_at(self.spec, "chart") or text_at(self.spec, "directory"), text_at(self.spec, "version")
+        snapshot, remotes, name, where = self.repository.snapshot, self.repository.remotes, self._name, self._where
+        alias, _, rest = chart.partition("/")
+        if chart and snapshot.below(self._path(chart)):
+            return replace(self._in_folder(self._path(chart), settings, snapshot), syncs_repository=True)
+        if git := _IN_GIT.fullmatch(chart):
+            in_folder: Callable[[Snapshot], Deployable] = partial(self._in_folder, join(".", git["folder"]), settings)
+            found = in_repository(remotes, name, where, git["url"], git["revision"] or "", in_folder, (chart, settings))
+            return replace(found, policy=_POLICY)
+        if listed := self.repositories.get(alias):
+            scheme = "oci://" if listed.get("oci") and "://" not in text_at(listed, "url") else ""
+            chart = f"{scheme}{text_at(listed, 'url').rstrip('/')}/{rest}"
+        if UNKNOWN in chart + version:
+            raise SeatrialError("its chart or its version comes from a secret, or from a variable that is not set")
+        if "://" not in chart:
+            raise SeatrialError(f"its chart, {chart}, is in no folder and in no repository that the helmfile lists")
+        if tagged := re.fullmatch(r"(oci://.+/[^/:@]+)[:@]([^/]+)", chart):
+            chart, version = tagged[1], tagged[2].rpartition("@")[2]
+        return replace(published_chart(remotes, name, where, chart, version, settings), policy=_POLICY)
+
+    def _in_folder(self, folder: str, settings: HelmSettings, snapshot: Snapshot) -> Deployable:
+        """helmfile makes a chart of an overlay, or of a folder of manifests."""
+        remotes, name, where = self.repository.remotes, self._name, self._where
+        if join(folder, CHART) in snapshot.files:
+            return replace(local_chart(snapshot, remotes, name, where, folder, settings), policy=_POLICY)
+        return replace(overlay(snapshot, remotes, name, where, folder), policy=replace(_POLICY, runs_helm=False))
+
+    def _settings(self, values: list[Any]) -> HelmSettings:
+        files = [one for one in list_at(self.spec, "set") if text_at(one, "file")]
+        read = self.repository.snapshot.read
+        from_files = [one_value(text_at(one, "name"), read(self._path(one["file"]))) for one in files]
+        return HelmSettings(
+            text_at(self.spec, "name"),
+            self._namespace,
+            (*(orjson.dumps(one, option=orjson.OPT_SORT_KEYS) for one in values if one), *from_files),
+            tuple(_assignments(list_at(self.spec, "set"))),
+            tuple(_assignments(list_at(self.spec, "setString"))),
+            crds_folder=None if value_at(self.state.data, ("helmDefaults", "skipCRDs")) else CrdDelivery.CRDS_FOLDER,
+            templates=CrdDelivery.TEMPLATE,
+            kube_version=self.repository.kube_version,
+        )
+
+    def _missing_values(self, values: list[Any]) -> Iterator[MissingValues]:
+        given = [*list_at(self.spec, "set"), *list_at(self.spec, "setString")]
+        paths = [format_path(path) for one in values for path in _unknown_paths(one, ())]
+        paths += [text_at(one, "name") for one in given if UNKNOWN in str(one) or "ref+" in str(one)]
+        paths += [text_at(one, "name") for one in list_at(self.spec, "env")]
+        for path in paths:
+            yield MissingValues(f"it was rendered without {path}, which comes from a secret or a variable", path)
+
+    def _missing_variables(self, files: frozenset[str]) -> Iterator[MissingValues]:
+        """A variable that is not set can switch anything, and leaves no trace in the values."""
+        options = self.repository.options
+        texts = (self.repository.snapshot.read(file).decode(errors="replace") for file in files)
+        names = {name for text in texts for name in _VARIABLE.findall(text)} - options.variables.keys()
+        if names and not options.helmfile.allows_secrets:
+            yield MissingValues(f"it was rendered without {join_names(sorted(names))}, which `variables` can give")
+
+    def _left_out(self) -> dict[str, Any]:
+        """Returns what helmfile does to the release, and Seatrial does not."""
+        given = as_dict(self.state.data.get("helmDefaults")) | self.spec
+        hooks = [one for one in list_at(self.spec, "hooks") if _SYNC_EVENTS.intersection(list_at(one, "events"))]
+        found = {key: given.get(key) for key in _CHANGES_THE_CHART} | {"hooks": hooks}
+        return {key: value for key, value in found.items() if value}
+
+
+def _as_incomplete(rendering: RenderResult, keys: list[str]) -> RenderResult:
+    patched = frozenset(one.data["kind"] for one, _ in rendering.documents if keys != ["hooks"])
+    kinds = None if "dependencies" in keys else patched
+    return replace(rendering, failure=f"Seatrial does not run its {join_names(keys)}", failed_kinds=kinds)
+
+
+def _assignments(entries: list[Any]) -> Iterator[str]:
+    def escaped(text: object) -> str:
+        return re.sub(r"[{},]", r"\\\g<0>", str(text))
+
+    for entry in entries:
+        if value := text_at(entry, "value"):
+            yield f"{escaped(text_at(entry, 'name'))}={escaped(value)}"
+        elif items := list_at(entry, "values"):
+            yield f"{escaped(text_at(entry, 'name'))}={{{','.join(map(escaped, items))}}}"
+
+
+def _without_encryption(value: Any) -> Any:
+    """SOPS leaves the keys in the clear, so a stand-in can take the place of each value."""
+    if isinstance(value, dict):
+        return {key: _without_encryption(member) for key, member in value.items() if key != "sops"}
+    if isinstance(value, list):
+        return [_without_encryption(item) for item in value]
+    return UNKNOWN if isinstance(value, str) and value.startswith("ENC[") else value
+
+
+def _unknown_paths(value: Any, path: FieldPath) -> Iterator[FieldPath]:
+    if isinstance(value, dict | list):
+        for step, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unknown_paths(member, (*path, step))
+    elif UNKNOWN in str(value):
+        yield path
