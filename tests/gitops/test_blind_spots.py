@@ -35,10 +35,12 @@ def unseen(url):
         "does not say what is installed": {"a.yaml": helm_release(">=1.0.0")} | charts,
         "defined in more than one way": {"a.yaml": helm_release(), "b.yaml": source("HelmRepository", url="x")}
         | charts,
-        "a plugin is not run": {"a.yaml": application({"path": "x", "plugin": {}, "targetRevision": "1.0.0"})},
-        "what a generator finds": {
+        "its plugin is not run": {"a.yaml": application({"path": "x", "plugin": {}, "targetRevision": "1.0.0"})},
+        "its scmProvider generator asks a git host": {
             "a.yaml": resource(
-                "argoproj.io/v1alpha1", "ApplicationSet", spec={"generators": [{"git": {}}], "template": generated}
+                "argoproj.io/v1alpha1",
+                "ApplicationSet",
+                spec={"generators": [{"scmProvider": {}}], "template": generated},
             )
         },
         "Subscription system/widgets changed": {
@@ -48,7 +50,9 @@ def unseen(url):
             "a.yaml": resource("helm.cattle.io/v1", "HelmChart", spec={"chart": "w", "version": "1.0.0"})
         },
         "nothing was rendered from this source": {"a.yaml": source("OCIRepository", url="x", ref={"tag": "1.0.0"})},
-        "helmfile.yaml:2 This file": {"helmfile.yaml": "releases:\n- {chart: acme/widgets, version: 1.0.0}\n"},
+        "in no repository that the helmfile lists": {
+            "helmfile.yaml": "releases:\n- {name: w, chart: acme/widgets, version: 1.0.0}\n"
+        },
         "main.tf:2 This file": {"main.tf": 'resource "helm_release" "w" {\n  version = "1.0.0"\n}\n'},
         "install.sh:1 This file": {"install.sh": "V=1.0.0\nhelm upgrade w acme/widgets --version $V\n"},
         "versions.yaml:1 This file": {"versions.yaml": "widgets: 1.0.0\n"},

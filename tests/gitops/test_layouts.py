@@ -90,7 +90,11 @@ def layouts(url, registry):
             "set.yaml": resource(
                 "argoproj.io/v1alpha1",
                 "ApplicationSet",
-                spec={"generators": [{"list": {"elements": [{"version": "1.0.0"}]}}], "template": template},
+                spec={
+                    "goTemplate": True,
+                    "generators": [{"list": {"elements": [{"version": "1.0.0"}]}}],
+                    "template": template,
+                },
             )
         },
         "argo, app of apps": {

@@ -14,6 +14,7 @@ PINNED = {
     "etcdctl": ("etcd", ["3.4.16"]),
     "flux": ("flux", ["2.8.8"]),
     "helm": ("kubernetes-helm", ["4.2.0", "3.19.0"]),
+    "helmfile": ("helmfile", ["1.5.2"]),
     "kubectl": ("kubernetes-client", ["1.34.3"]),
     "kustomize": ("kustomize", ["5.8.1"]),
 }

@@ -25,8 +25,10 @@ from seatrial.gitops.deployable import (
     unrenderable,
 )
 from seatrial.gitops.folders import overlay, plain_files
+from seatrial.gitops.helmfile import helmfile_releases
 from seatrial.gitops.kustomize import overlay_inputs
 from seatrial.gitops.lookup import Key, Lookup, Repository, content_of
+from seatrial.gitops.render_command import rendered_by_command
 from seatrial.gitops.snapshot import folder_of, join
 from seatrial.model.crd import API_VERSION, KIND, Crd, CrdDelivery
 from seatrial.model.document import Document, Location, ObjectRef, Origin, as_dict, group_and_kind
@@ -47,7 +49,7 @@ _READERS: dict[tuple[str, str], Callable[[Document, Lookup], Iterator[Deployable
     ("argoproj.io", "ApplicationSet"): argo_sets.application_set,
 }
 # These tools start at a file, not at an object. Each function yields its deployables, each with the file it starts at.
-_FILE_READERS: list[Callable[[Repository], Iterator[tuple[str, Deployable]]]] = []
+_FILE_READERS: list[Callable[[Repository], Iterator[tuple[str, Deployable]]]] = [helmfile_releases, rendered_by_command]
 # These can deploy anything, in ways that only their controllers can render.
 _OTHER_DEPLOYERS = frozenset(
     {

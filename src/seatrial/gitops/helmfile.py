@@ -11,10 +11,9 @@ from seatrial.gitops.helmfile_cli import TEMPLATE_SUFFIXES, HelmfileCli, NotAllo
 from seatrial.gitops.helmfile_releases import DEFAULT, HelmfileRelease, is_enabled
 from seatrial.gitops.lookup import Repository
 from seatrial.gitops.snapshot import Snapshot, StagingFolder, folder_of, is_within, join
-from seatrial.model.document import Json, Location, as_dict
+from seatrial.model.document import Json, Location
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find
-from seatrial.model.source import SourceOptions
 
 _IS_NAMED_HELMFILE = re.compile(r"(.*[-.])?helmfile([-.].*)?\.ya?ml(\.gotmpl)?").fullmatch
 _HAS_RELEASES = re.compile(rb"^(\xef\xbb\xbf)?(releases|helmfiles|bases):", re.MULTILINE).search
@@ -26,7 +25,7 @@ _MOST_ENVIRONMENTS = 100
 
 def helmfile_releases(repository: Repository) -> Iterator[tuple[str, Deployable]]:
     snapshot, options = repository.snapshot, repository.options
-    entries = _entries(snapshot, options)
+    entries = _entries(snapshot)
     if not entries or options.render_command:
         return
     taken: set[str] = set()
@@ -39,15 +38,15 @@ def helmfile_releases(repository: Repository) -> Iterator[tuple[str, Deployable]
                     yield file, deployable
 
 
-def _entries(snapshot: Snapshot, options: SourceOptions) -> dict[str, str]:
+def _entries(snapshot: Snapshot) -> dict[str, str]:
     """Returns each file or folder that helmfile could be started on, outermost first, with its first file."""
     entries: dict[str, str] = {}
     for path in snapshot.below("."):
-        if "helmfile" not in path or not path.endswith(TEMPLATE_SUFFIXES) or "/." in f"/{folder_of(path)}"[:-1]:
+        if "helmfile" not in path or not path.endswith(TEMPLATE_SUFFIXES) or "/." in f"/{path}":
             continue
         in_folder = posixpath.basename(folder_of(path)) == _FOLDER
         is_named = in_folder or _IS_NAMED_HELMFILE(posixpath.basename(path))
-        if is_named and not is_ignored(path, options.ignore) and _HAS_RELEASES(snapshot.read(path)):
+        if is_named and _HAS_RELEASES(snapshot.read(path)):
             entries.setdefault(folder_of(path) if in_folder else path, path)
     order = sorted(entries, key=lambda entry: (entry.count("/"), len(entry)))
     return {entry: entries[entry] for entry in order}
@@ -122,7 +121,10 @@ class _Helmfile:
         spec, key = release.spec, _key(release.state, release.spec)
         selector = ",".join(f"{label}={spec[label]}" for label in ("name", "namespace") if spec.get(label))
         if self._repository.options.helmfile.allows_secrets and (spec.get("secrets") or "ref+" in str(spec)):
-            return spec | {"values": [self._cli.merged_values(self._entry, release.environment, selector)], "secrets": []}
+            return spec | {
+                "values": [self._cli.merged_values(self._entry, release.environment, selector)],
+                "secrets": [],
+            }
         if not release.value_paths:
             return spec
         # One release that fails hides none of the others.

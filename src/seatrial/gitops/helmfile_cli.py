@@ -35,6 +35,9 @@ _SECRET_REFERENCE = re.compile(rb"ref\+(?=\w+://)")
 _HOOK_EVENTS = re.compile(rb"\bevents: *(?:\[[^\]]*\]|(?:\s*- *[\"']?\w+[\"']? *(?=\r?\n|$))+)")
 _REQUIRED_VARIABLE = re.compile(rb'\brequiredEnv +"(\w+)"')
 _SHORTEST_SECRET = 6
+_ELF = b"\x7fELF"
+# A Go program needs at most these to start.
+_C_LIBRARY = ("lib*/ld-*.so*", "lib*/libc.so*", "lib/*/libc.so*", "lib*/libresolv.so*", "lib/*/libresolv.so*")
 # Each of these in helmfile's error shows what it was not allowed to do.
 _NEEDS = {
     "secrets": re.compile(r"helm.secrets|secrets plugin|environment secrets").search,
@@ -83,7 +86,10 @@ class HelmfileCli:
         return next((as_dict(one.data) for one in parse(decode(file.read_bytes(), entry), entry)), {})
 
     def _edited(self, path: str, content: bytes) -> bytes:
-        if not path.endswith(TEMPLATE_SUFFIXES) or self._options.allows_secrets and self._options.allows_exec:
+        # The C library's loader would run any program that it can read.
+        if content.startswith(_ELF) and not self._options.allows_exec:
+            return b""
+        if not path.endswith(TEMPLATE_SUFFIXES):
             return content
         if not self._options.allows_secrets:
             content = _SECRET_REFERENCE.sub(f"{UNKNOWN}-".encode(), content)
@@ -94,10 +100,10 @@ class HelmfileCli:
         return content
 
     def _run(self, entry: str, environment: str, selector: str, *arguments: str) -> bytes:
-        helmfile, helm = _program("helmfile"), _program("helm")
+        helmfile, helm = str(_program("helmfile")), str(_program("helm"))
         env, access = self._confinement([helmfile, helm])
         flags = [
-            f"--file={os.path.basename(entry)}",
+            f"--file={Path(entry).name}",
             f"--environment={environment}",
             f"--helm-binary={helm}",
             # With one local chart for every release, helmfile fetches none. It still prints the charts as written.
@@ -123,8 +129,9 @@ class HelmfileCli:
             return script_environment(self._home) | self._variables, widened if can_confine() else None
         if not can_confine():
             raise NotAllowedError("helmfile can be kept from running programs only on Linux with Landlock", "exec")
-        env = self._variables | {"HOME": str(self._home), "TMPDIR": str(self._home), "PATH": os.path.dirname(programs[1])}
-        return env, Access(run=programs, write=[str(root)])
+        env = self._variables | {"HOME": str(self._home), "TMPDIR": str(self._home), "PATH": ""}
+        libraries = [str(file) for pattern in _C_LIBRARY for file in Path("/").glob(pattern)]
+        return env, Access(run=[*programs, *libraries], write=[str(root)])
 
     def _failure(self, stderr: str) -> SeatrialError:
         lines = stderr.replace(f"{self._top}/", "").strip().splitlines()
@@ -140,13 +147,14 @@ class HelmfileCli:
         return SeatrialError(f"helmfile said: {cause}")
 
 
-def _program(name: str) -> str:
-    """A version manager's shim, or a program that needs libraries, cannot start in confinement."""
-    if found := shutil.which(name):
-        program = Path(found).resolve()
-        with program.open("rb") as file:
-            start = file.read(4096)
-        is_static = start.startswith(b"\x7fELF") and b"/ld-" not in start and program.name.startswith(name)
-        if is_static or not can_confine():
-            return str(program)
-    return str(conda.cached_program(name, *_PACKAGES[name]))
+def _program(name: str) -> Path:
+    """A version manager's shim would have to run other programs, so it cannot start in confinement."""
+    found = shutil.which(name)
+    if found and (not can_confine() or _is_the_program(Path(found).resolve(), name)):
+        return Path(found).resolve()
+    return conda.cached_program(name, *_PACKAGES[name])
+
+
+def _is_the_program(file: Path, name: str) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(_ELF)) == _ELF and file.name.startswith(name)

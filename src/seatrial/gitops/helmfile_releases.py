@@ -84,7 +84,9 @@ class HelmfileRelease:
         )
 
     def unrenderable(self, cause: str, inputs: object) -> Deployable:
-        return replace(unrenderable(self._name, self._where, cause, inputs), destination=self._destination, policy=_POLICY)
+        return replace(
+            unrenderable(self._name, self._where, cause, inputs), destination=self._destination, policy=_POLICY
+        )
 
     @property
     def _name(self) -> str:

@@ -12,6 +12,7 @@ import platform
 import socket
 import struct
 import sys
+from pathlib import Path
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _IO_URING_SETUP = 444, 445, 446, 425
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER, _TRUNCATE = 1, 2, 4, 8, 1 << 14
@@ -44,7 +45,7 @@ def _limit_files(read: list[str], run: list[str], write: list[str]) -> None:
     reading = _READ_FILE | _READ_FOLDER
     for paths, rights in ((read, reading), (run, reading | _EXECUTE), (write, known & ~_EXECUTE)):
         for path in filter(os.path.exists, paths):
-            fitting = known if os.path.isdir(path) else _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
+            fitting = known if Path(path).is_dir() else _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
             descriptor = os.open(path, os.O_PATH)
             _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights & fitting, descriptor), 0)
             os.close(descriptor)

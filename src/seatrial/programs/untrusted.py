@@ -54,7 +54,7 @@ def can_confine() -> bool:
 
 def script_access(folder: Path) -> Access:
     """A script can run the installed programs, use the network, and change `folder`."""
-    programs = [Path(one).resolve() for one in os.get_exec_path() if os.path.isabs(one)]
+    programs = [Path(one).resolve() for one in os.get_exec_path() if one.startswith("/")]
     # A virtual environment's Python is a link to one that is installed elsewhere.
     programs += [(one / "python3").resolve().parent for one in programs]
     beside = [one.parent / name for one in programs if one.name == "bin" for name in _BESIDE_PROGRAMS]
