@@ -31,7 +31,7 @@ def _encode(ref: ObjectRef) -> Ref:
 
 
 # The code sees an ObjectRef, and the file holds a Ref.
-_StoredRef = Annotated[ObjectRef, PlainValidator(_decode, json_schema_input_type=Ref), PlainSerializer(_encode)]
+StoredRef = Annotated[ObjectRef, PlainValidator(_decode, json_schema_input_type=Ref), PlainSerializer(_encode)]
 
 
 class InstallPlan(PlanModel):
@@ -49,14 +49,14 @@ class InstallPlan(PlanModel):
     reset_values: bool | None = None
     timeout: str = "5m"
     # Of both releases.
-    workloads: list[_StoredRef] = []
-    writes: list[_StoredRef] = []
+    workloads: list[StoredRef] = []
+    writes: list[StoredRef] = []
     # All that the step may delete.
-    removes: list[_StoredRef] = []
+    removes: list[StoredRef] = []
     # What leaves the release and stays in the cluster, because it holds data.
-    keeps: list[_StoredRef] | None = None
+    keeps: list[StoredRef] | None = None
     # The objects of a chart's upgrade hooks, which Helm deletes and creates again.
-    hooks: list[_StoredRef] | None = None
+    hooks: list[StoredRef] | None = None
     # Only format 1 embeds manifests, and names the images of each workload.
     manifests: list[Json] | None = None
     images: dict[str, list[str]] | None = None

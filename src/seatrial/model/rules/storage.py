@@ -105,14 +105,36 @@ IN_OWNER_REFERENCE = Rule(
     Severity.WARNING,
     "Objects name their owner at an old version. Once that is no longer served, the garbage collector cannot find the "
     "owner, and leaves them behind when it is deleted.",
-    "Let the upgraded operator reconcile them, or change apiVersion in their metadata.ownerReferences.",
+    "Let the upgraded operator reconcile them, or run `seatrial repair` on the CRD.",
 )
 IN_HELM_RELEASE = Rule(
     "dependant-helm-release",
     Severity.WARNING,
     "The stored manifest of a Helm release contains an old version. Once that is no longer served, `helm upgrade` of "
     "the release fails.",
-    "Upgrade the release to a chart that uses the new version first.",
+    "Upgrade the release to a chart that uses the new version first, or run `seatrial repair` on the CRD.",
+)
+UNREPAIRABLE = Rule(
+    "dependant-unrepairable",
+    Severity.ERROR,
+    "A Helm release or an owner reference could not be moved to a served version, and was left as it is.",
+    "Remove the cause, or have its owner move it.",
+)
+HELM_UNDER_WAY = Rule(
+    "helm-operation-under-way",
+    Severity.ERROR,
+    "Helm is installing, upgrading, rolling back or removing a release whose record must be repaired. Seatrial does "
+    "not write to that record meanwhile.",
+    "Wait for Helm to end, and run the command again. If Helm was killed, `helm rollback` ends its operation.",
+)
+HELM_RECORD_DAMAGED = Rule(
+    "helm-record-damaged",
+    Severity.ERROR,
+    "The Secret or ConfigMap with a Helm release's current record cannot be decoded. So nothing shows whether the "
+    "release needs the version that goes away. Seatrial never writes to such a record.",
+    "Restore it from a backup. Or save a copy and delete it: Helm cannot read it either.",
+    "is a damaged Helm record",
+    unverified=True,
 )
 IN_MANIFEST = Rule(
     "dependant-manifest",

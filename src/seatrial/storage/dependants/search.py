@@ -1,35 +1,25 @@
 """Looks for the dependants of old versions in admission, Helm releases, owner references and the server's metrics.
 
-An object of any kind can hold an owner reference, so every kind is listed. A Helm release also holds secrets, so none
-of it is kept. The metrics tell versions apart, but not clients.
+The metrics tell versions apart, but not clients.
 """
 
 import re
-import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from seatrial.conversion.rules import ObjectType
 from seatrial.kube.admission import AdmissionHook, read_admission
-from seatrial.kube.client import METADATA_LIST, Client
-from seatrial.kube.concurrency import for_each
-from seatrial.kube.discovery import ApiResource, discover
-from seatrial.kube.helm_releases import DRIVERS, Revision, current_revisions, decode_release
+from seatrial.kube.client import Client
 from seatrial.kube.resources import Resource
-from seatrial.kube.response import ApiError
-from seatrial.model.document import Json, key_of
-from seatrial.model.errors import InputError
 from seatrial.model.progress import Progress
-from seatrial.model.reading import parse
 from seatrial.model.rules import storage
 from seatrial.model.text import join_names, pluralize
 from seatrial.rewrite.late_writes import pause
 from seatrial.storage.dependants.field_managers import ManagerCounts, manager_findings
 from seatrial.storage.dependants.results import OldVersion, SearchResults
+from seatrial.storage.dependants.stranded import Referrer, StrandedSearch
 
-_PARALLEL_LISTS = 4
-# There are many, they expire within hours, and nothing owns them.
-_SKIPPED = ("events", "events.events.k8s.io")
 _SAMPLE = re.compile(rb"^apiserver_(request_total|longrunning_requests|longrunning_gauge)\{(.*)\} (\S+)$", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 _STARTED = re.compile(rb"^process_start_time_seconds (\S+)$", re.MULTILINE)
@@ -54,8 +44,7 @@ async def find_dependants(
     for one in leaving:
         results.findings += manager_findings(one, managers_by_crd[one.crd.name])
     await find_in_admission(client, leaving, results)
-    await find_in_helm_releases(client, leaving, results, namespace)
-    await find_in_owner_references(client, leaving, results, namespace, progress)
+    await find_in_releases_and_references(client, leaving, results, namespace, progress)
     await find_in_metrics(client, leaving, results, observe, progress)
     found = results.findings[before:]
     results.findings[before:] = sorted(found, key=lambda one: (one.crd or "", one.version or "", one.rule, one.variant))
@@ -95,95 +84,30 @@ def _needs(hook: AdmissionHook, leaving: OldVersion, staying: set[str]) -> bool:
     return bool(operations({leaving.version}) - operations(staying))
 
 
-async def find_in_helm_releases(
-    client: Client, leaving: Sequence[OldVersion], results: SearchResults, namespace: str | None
-) -> None:
-    for driver in DRIVERS:
-        try:
-            for release, current in (await current_revisions(client, driver, namespace)).items():
-                await _search_release(client, release, current, leaving, results)
-        except ApiError as error:
-            message = f"Helm keeps its releases in {driver.plural}, which could not be read: {error.reply.message}"
-            results.unverified(f"Helm releases in {driver.plural}", message)
-
-
-async def _search_release(
-    client: Client, release: str, current: list[Revision], leaving: Sequence[OldVersion], results: SearchResults
-) -> None:
-    kinds: Counter[tuple[str, str]] = Counter()
-    for revision in current:
-        reply = await client.request("GET", revision.path)
-        try:
-            manifest = "" if reply.status == 404 else _manifest(reply.require(f"read the Helm release {release}"))
-            if any(one.api_version in manifest for one in leaving):
-                documents = [one.data for one in parse(manifest, release, allow_joined=True) if one.is_manifest]
-                kinds |= Counter((data["apiVersion"], data["kind"]) for data in documents)
-        except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zlib.error, InputError):
-            message = f"The record {revision.name} of the Helm release {release} cannot be decoded."
-            results.unverified(f"the Helm release {release}", message, "Read it with `helm get manifest`.")
-    for one in leaving:
-        if number := kinds[one.api_version, one.crd.kind]:
-            message = (
-                f"The stored manifest of the Helm release {release} has {pluralize(number, 'object')} at {one.version}."
-            )
-            results.findings.append(one.finding(storage.IN_HELM_RELEASE, release, message, objects=number))
-
-
-def _manifest(record: Json) -> str:
-    return str(decode_release(record).get("manifest") or "")
-
-
-async def find_in_owner_references(
+async def find_in_releases_and_references(
     client: Client, leaving: Sequence[OldVersion], results: SearchResults, namespace: str | None, progress: Progress
 ) -> None:
-    discovery = await discover(client)
-    wanted = {(one.api_version, one.crd.kind): one for one in leaving}
-    # Listing at the preferred version could itself be a request for an old one.
-    versions = {one.crd.name: one.crd.served_versions[0] for one in leaving if one.crd.served_versions}
-    holders = [
-        served
-        for name, served in discovery.resources.items()
-        # Only what can be watched and deleted is stored, and so collected.
-        if {"list", "watch", "delete"} <= served.verbs and name not in _SKIPPED
-    ]
-    unlisted = list(discovery.unavailable)
-
-    async def search(served: ApiResource) -> None:
-        resource = served.resource.at(versions.get(served.resource.name, served.resource.version))
-        try:
-            found = await _references(client, resource.path(namespace if served.namespaced else None), wanted)
-        except ApiError as error:
-            # A CRD that was deleted since discovery holds no references.
-            if error.reply.status != 404:
-                unlisted.append(resource.name)
-            return
-        finally:
-            progress.advance()
-        for owner, (number, example) in found.items():
-            one = wanted[owner]
-            message = (
-                f"{pluralize(number, f'{served.kind} object')}, such as {example}, with an owner at {one.version}."
-            )
-            results.findings.append(one.finding(storage.IN_OWNER_REFERENCE, resource.name, message, objects=number))
-
-    progress.stage("Looking for owner references", len(holders), "resources")
-    await for_each(holders, search, _PARALLEL_LISTS)
-    if unlisted:
-        message = f"These could not be searched for owner references: {join_names(sorted(unlisted))}."
-        results.unverified("owner references", message, "Run as a user who may list them, while they are available.")
-
-
-async def _references(
-    client: Client, path: str, wanted: Mapping[tuple[str, str], OldVersion]
-) -> dict[tuple[str, str], tuple[int, str]]:
-    numbers: Counter[tuple[str, str]] = Counter()
-    examples: dict[tuple[str, str], str] = {}
-    async for item in client.items(path, accept=METADATA_LIST):
-        references = item["metadata"].get("ownerReferences") or ()
-        for owner in {(reference["apiVersion"], reference["kind"]) for reference in references} & wanted.keys():
-            numbers[owner] += 1
-            examples.setdefault(owner, key_of(item["metadata"]))
-    return {owner: (number, examples[owner]) for owner, number in numbers.items()}
+    wanted = {ObjectType(one.api_version, one.crd.kind): one for one in leaving}
+    search = StrandedSearch(client, [one.crd for one in leaving], wanted.__contains__, namespace)
+    found = await search.run(progress)
+    results.findings += found.unverified
+    for revision in found.damaged:
+        message = f"The record {revision.name} of the Helm release {revision.key} cannot be decoded."
+        results.unverified(f"the Helm release {revision.key}", message, "Read it with `helm get manifest`.")
+    for release in found.releases:
+        for object_type, number in Counter(map(ObjectType.of, release.objects)).items():
+            one, objects = wanted[object_type], pluralize(number, "object")
+            message = f"The stored manifest of the Helm release {release.key} has {objects} at {one.version}."
+            results.findings.append(one.finding(storage.IN_HELM_RELEASE, release.key, message, objects=number))
+    by_resource: dict[tuple[str, ObjectType], list[Referrer]] = defaultdict(list)
+    for referrer in found.referrers:
+        for object_type in set(map(ObjectType.of, referrer.references)):
+            by_resource[referrer.resource.name, object_type].append(referrer)
+    for (resource, object_type), referrers in by_resource.items():
+        one, first, number = wanted[object_type], referrers[0], len(referrers)
+        objects = pluralize(number, f"{first.ref.kind} object")
+        message = f"{objects}, such as {first.key}, with an owner at {one.version}."
+        results.findings.append(one.finding(storage.IN_OWNER_REFERENCE, resource, message, objects=number))
 
 
 @dataclass
