@@ -16,7 +16,7 @@ from seatrial.cli.options import bundle, output_option
 from seatrial.output import FORMATS, RenderOptions, render
 
 if TYPE_CHECKING:
-    from seatrial.model.findings import Report
+    from seatrial.model.findings import Finding, Report
     from seatrial.model.settings import Settings
     from seatrial.model.source import SourceOptions
 
@@ -29,12 +29,16 @@ class Reporting:
     fail_on: str
     settings_file: Path | None
     verbose: bool
+    # In the check of a pull request, these are the base's settings, and the findings about its changes to them.
+    base: "tuple[Settings | None, list[Finding]] | None" = None
 
     def __post_init__(self) -> None:
         _ = self.settings  # A mistake in the file should show before the work, not after it.
 
     @cached_property
     def settings(self) -> "Settings | None":
+        if self.base:
+            return self.base[0]
         if not (self.settings_file or _DEFAULT_SETTINGS.exists()):
             return None
         if not (self.settings_file or _DEFAULT_SETTINGS.resolve().is_relative_to(Path.cwd())):
@@ -45,6 +49,11 @@ class Reporting:
 
         return load(self.settings_file or _DEFAULT_SETTINGS, Settings)[0]
 
+    def of_base(self, reference: str) -> "Reporting":
+        from seatrial.gitops.base_settings import base_settings
+
+        return replace(self, base=base_settings(reference, self.settings_file or _DEFAULT_SETTINGS, self.settings))
+
     def reading(self, options: "SourceOptions") -> "SourceOptions":
         return self.settings.reading(options) if self.settings else options
 
@@ -52,6 +61,8 @@ class Reporting:
         """Prints the report, writes it to each of `copies` in that one's format, and returns the exit status."""
         from seatrial.model.findings import Gate
 
+        if self.base:
+            report = replace(report, findings=report.findings + self.base[1])
         if self.settings and uses_settings:
             report = self.settings.apply(report, datetime.now(UTC).date())
         options = RenderOptions(

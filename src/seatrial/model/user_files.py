@@ -26,10 +26,14 @@ Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 def load(path: Path, model: type[Model]) -> tuple[Model, Document]:
     """Returns the file's one document as `model`, and the document itself, which knows the lines."""
-    documents = list(parse(read_file(path), str(path)))
+    return load_text(read_file(path), str(path), model)
+
+
+def load_text(text: str, name: str, model: type[Model]) -> tuple[Model, Document]:
+    documents = list(parse(text, name))
     if len(documents) != 1:
         line = documents[1].origin.start.line if documents else None
-        raise InputError(str(path), line, f"expected one document, found {len(documents)}")
+        raise InputError(name, line, f"expected one document, found {len(documents)}")
     return validate(documents[0], model), documents[0]
 
 

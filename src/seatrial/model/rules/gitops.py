@@ -10,3 +10,10 @@ UNCHECKED = Rule(
     "Remove the cause, or check this upgrade by itself: seatrial check OLD NEW --resources PATH",
     unverified=True,
 )
+SETTINGS_CHANGED = Rule(
+    "settings-changed",
+    Severity.WARNING,
+    "The change edits Seatrial's own settings. It is judged by those of its base, so that it cannot weaken its own "
+    "gate. The new settings apply to every change after the merge.",
+    "Review the new settings. If this change needs them, merge them first, in a pull request of their own.",
+)
