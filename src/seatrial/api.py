@@ -72,7 +72,7 @@ class Report:
         """What `-o json` prints."""
         return self._whole.to_json()
 
-    def render(self, output: Literal["text", "json", "markdown", "sarif", "junit", "github"] = "text") -> str:
+    def render(self, output: Literal["text", "json", "markdown", "sarif", "junit", "github", "gitlab"] = "text") -> str:
         return render(output, self._whole, RenderOptions())
 
     def __str__(self) -> str:

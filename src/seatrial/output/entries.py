@@ -3,12 +3,16 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 
+from seatrial.model.document import Location, ObjectRef
 from seatrial.model.findings import Finding, Report, Severity
 from seatrial.model.paths import format_path, without_indexes
+from seatrial.model.rules.releases import VALUE_IGNORED
 from seatrial.model.text import join_names, pluralize
+
+_PLACES_LISTED, _LOG_LINES = 10, 5
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,15 @@ class Entry:
 
     @property
     def headline(self) -> str:
+        clusters = join_names(sorted({cluster for place in self.places for cluster in place.clusters}))
+        return f"{self._subject()} (clusters: {clusters})".strip() if clusters else self._subject()
+
+    def _subject(self) -> str:
         first = self.places[0]
         if len(self.places) == 1:
-            return first.headline
+            return headline_of(first)
         if first.object:
-            objects = len({(place.object, place.location and place.location.file) for place in self.places})
+            objects = count_objects(self.places)
             kinds = {place.object.kind for place in self.places if place.object}
             noun = f"{first.object.kind} objects" if len(kinds) == 1 else f"objects of {len(kinds)} kinds"
             subject = f"Each of {objects:,} {noun}" if objects > 1 else str(first.object)
@@ -48,10 +56,12 @@ class Entry:
         paths = {format_path(place.path) for place in self.places}
         versions = join_names(dict.fromkeys(place.version for place in self.places if place.version))
         crds = {place.crd for place in self.places}
-        if len(crds) > 1:
-            subject = pluralize(len(crds), "CRD")
-        else:
-            subject = " ".join(filter(None, [first.crd or pluralize(len(self.places), "place"), versions]))
+        if crds == {None}:
+            noun = "value" if first.rule == VALUE_IGNORED.name else "field"
+            return (
+                pluralize(len(paths), noun) if len(paths) > 1 else paths.pop() or pluralize(len(self.places), "place")
+            )
+        subject = pluralize(len(crds), "CRD") if len(crds) > 1 else f"{first.crd} {versions}".strip()
         if len(paths) > 1:
             return f"{pluralize(len(paths), 'field')} of {subject}"
         return f"{subject} {paths.pop()}".strip()
@@ -59,6 +69,77 @@ class Entry:
     @property
     def witness_label(self) -> str:
         return "Witness of the first" if len(self.places) > 1 else "Witness"
+
+    def as_text(self) -> str:
+        """Returns the text for a format that shows each cause by itself."""
+        first = self.effects[0]
+        lines = [self.headline, *(effect.message for effect in self.effects), first.fix]
+        lines += [*log_of(first), witness_of(first), *(places_of(self, _PLACES_LISTED) if self.places[1:] else [])]
+        return "\n".join(filter(None, lines))
+
+
+class FileLocator:
+    """Finds a file for a finding that has none, such as one about a live object or about a release as a whole."""
+
+    def __init__(self, report: Report) -> None:
+        in_files = [one for one in reversed(report.findings) if one.location and one.location.file and not one.object]
+        self._of_crd = {one.crd: one.location for one in in_files if one.crd}
+        bumps = [bump for bump in report.change.bumps if bump.location.file] if report.change else []
+        self._of_crd |= {crd: bump.location for bump in bumps for crd in bump.crds}
+        self._bump = bumps[0].location if bumps else None
+        self._any = in_files[-1].location if in_files else None
+
+    def of(self, finding: Finding) -> Location | None:
+        """Returns its own line, or else that of its CRD or of the bump."""
+        if finding.location and finding.location.file:
+            return finding.location
+        return self._of_crd.get(finding.crd or "") or self._bump
+
+    def always_of(self, finding: Finding) -> Location:
+        """It is for formats that demand a file. The last resort is the one in which a finding can be accepted."""
+        return self.of(finding) or self._any or Location("seatrial.yaml", 1)
+
+
+def annotated_entries(
+    report: Report, is_verbose: bool, without: Container[str] = ()
+) -> tuple[list[Entry], list[Entry]]:
+    """Returns one entry for each cause, those about objects first, and the entries that add nothing to them.
+
+    `without` has the ids of findings that are shown another way.
+    """
+    findings = [one for one in report.findings if not without or one.id not in without]
+    causes = sorted(entries(findings), key=lambda entry: (entry.severity.rank, entry.places[0].object is None))
+    has_objects = any(one.object for one in report.findings)
+    shown, hidden = [], []
+    for entry in causes:
+        if not is_verbose and (entry.is_harmless or (entry.repeats_others and has_objects)):
+            hidden.append(entry)
+        else:
+            shown.append(entry)
+    return shown, hidden
+
+
+def count_objects(findings: Iterable[Finding]) -> int:
+    return len({(one.object, one.location and one.location.file) for one in findings if one.object})
+
+
+def subject_of(finding: Finding) -> str:
+    """Names the object and its owner, or else the CRD and the field."""
+    if not finding.object:
+        return finding.headline
+    owner = finding.extra.get("owner")
+    if not owner:
+        return str(finding.object)
+    return f"{finding.object} (of {ObjectRef('', owner['kind'], owner.get('namespace'), owner.get('name'))})"
+
+
+def headline_of(finding: Finding) -> str:
+    return f"{subject_of(finding)} {finding.says(finding.path)}".strip() if finding.object else finding.headline
+
+
+def log_of(finding: Finding) -> list[str]:
+    """Returns the last lines of the operator's log."""
+    return list(finding.extra.get("log", ()))[-_LOG_LINES:]
 
 
 def sections(findings: list[Finding]) -> dict[str, list[Entry]]:
@@ -91,7 +172,7 @@ def _urgency(entry: Entry) -> tuple[int, bool, bool, bool]:
 
 def places_of(entry: Entry, most: int | None) -> list[str]:
     """Returns a line for each of the first places, and one that counts the rest."""
-    lines = [f"{place.location or ''}  {place.object or place.headline}".strip() for place in entry.places[:most]]
+    lines = [f"{place.location or ''}  {subject_of(place)}".strip() for place in entry.places[:most]]
     if len(lines) < len(entry.places):
         lines.append(f"and {len(entry.places) - len(lines):,} more")
     return lines
@@ -153,7 +234,9 @@ def _words(key: str) -> str:
 
 def in_full(finding: Finding) -> str:
     """Returns the text for a format that shows each finding by itself."""
-    return "\n".join(filter(None, [finding.headline, finding.message, finding.fix, witness_of(finding)]))
+    return "\n".join(
+        filter(None, [headline_of(finding), finding.message, finding.fix, *log_of(finding), witness_of(finding)])
+    )
 
 
 def witness_of(finding: Finding) -> str:

@@ -4,7 +4,7 @@ import re
 
 # These are controls, line separators, direction overrides, and what XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_MARKDOWN_ACTIVE = re.compile(r"[\\`*_\[\]<>&|~$#!]")
+_MARKDOWN_ACTIVE = re.compile(r"[\\`*_\[\]<>&|~$#!]|^[-+=]")
 # GitHub turns these into mentions, links and emoji even after a backslash; a zero-width space stops that.
 _MARKDOWN_AUTOMATIC = re.compile(r"@(?=\w)|:(?=//|(?!\d\d:)\w+:)|(?<=www)\.")
 _RUNNER_COMMAND = re.compile(r"^[^\S\n]*::|##(?:vso)?\[", re.MULTILINE)
@@ -21,7 +21,9 @@ def in_log(page: str) -> str:
 
 
 def markdown(text: str) -> str:
-    return _MARKDOWN_AUTOMATIC.sub(r"\g<0>&#8203;", _MARKDOWN_ACTIVE.sub(r"\\\g<0>", terminal(text)))
+    escaped = _MARKDOWN_AUTOMATIC.sub(r"\g<0>&#8203;", _MARKDOWN_ACTIVE.sub(r"\\\g<0>", terminal(text)))
+    # GitLab runs a line of a note that starts with a slash, such as /merge.
+    return f"\\{escaped}" if escaped.startswith("/") else escaped
 
 
 def markdown_code(text: str) -> str:

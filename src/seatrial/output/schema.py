@@ -36,6 +36,7 @@ def report_schema() -> Json:
         {"format": {"const": REPORT_FORMAT}, "verdict": verdict, "coverage": coverage, "findings": findings},
         title=_TEXT,
         rollback=_object({"possible": _FLAG, "blockedBy": _list(_TEXT)}, unverified=_FLAG),
+        convert=_object({"findings": _list(_TEXT), "commands": _list(_TEXT)}),
         severities=_map(severity),
         exceptions=_list(_object(exception | {"status": status, "findings": findings}, **selectors)),
         base=_TEXT,

@@ -4,12 +4,15 @@ import textwrap
 from collections.abc import Iterator
 
 from seatrial.model.findings import Report, Severity
+from seatrial.model.text import pluralize, shorten
 from seatrial.output import RenderOptions
 from seatrial.output.entries import (
     Entry,
     closing_lines,
+    count_objects,
     label,
     left_out,
+    log_of,
     places_of,
     result_word,
     sections,
@@ -36,10 +39,21 @@ def render(report: Report, options: RenderOptions) -> str:
         if any(grouped):
             lines += ["", _paint(f"== {terminal(name) or 'Everyone'} ==", _BOLD, options)]
         lines += _section(entries, options)
-    lines.append("")
+    lines += [*_converting(report), ""]
     for line in closing_lines(report):
         lines += _wrap(line, options, first="", rest=" " * (len(line) - len(line.lstrip()) + 2)) or [""]
     return in_log("\n".join(lines)) + "\n"
+
+
+def _converting(report: Report) -> list[str]:
+    """The commands are not wrapped, so that they can be pasted."""
+    convert = report.extra.get("convert", {})
+    ids = set(convert.get("findings", ()))
+    objects = count_objects(one for one in report.findings if one.id in ids) if ids else 0
+    if not objects:
+        return []
+    commands = (f"  {terminal(command)}" for command in convert["commands"])
+    return ["", f"`convert` can edit {pluralize(objects, 'object')}. Read its rules and the diff:", *commands]
 
 
 def _section(entries: list[Entry], options: RenderOptions) -> list[str]:
@@ -72,6 +86,8 @@ def _entry(entry: Entry, options: RenderOptions) -> Iterator[str]:
             yield line.replace(name, _paint(name, _COLORS[effect.severity], options), 1)
     if entry.effects[0].fix:
         yield from _wrap(entry.effects[0].fix, options)
+    for line in log_of(entry.places[0]):
+        yield "    | " + shorten(terminal(line), options.width - 6)
     if witness := witness_of(entry.places[0]):
         yield "  " + terminal(f"{entry.witness_label}: {witness}")
     if len(entry.places) > 1:

@@ -5,6 +5,7 @@ SUMMARIES = {
         "check": "Say what an upgrade does to your objects.",
         "diff": "Say what changed in the CRDs, and what that could break.",
         "explain": "Say what a rule means and how to fix it.",
+        "comment": "Keep one comment on a pull request up to date.",
     },
     "Convert and migrate": {
         "convert": "Move manifests to a new schema.",
