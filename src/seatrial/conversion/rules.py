@@ -74,6 +74,7 @@ class Rules:
 
     def __init__(self, rules: Iterable[ConversionRule]) -> None:
         self.all = tuple(rules)
+        self.types = dict.fromkeys(end for rule in self.all for end in (rule.source, rule.target))
         self._onward: dict[ObjectType, ConversionRule] = {}
         self._in_place: dict[ObjectType, ConversionRule] = {}
         for rule in self.all:

@@ -140,7 +140,8 @@ def _visibility(lines: list[str], objects: list[LocatedDocument]) -> _Visibility
             first = (located.document.origin.start.line or 1) - 1
             result.secret.update(range(first, first + text.rstrip().count("\n") + 1))
             continue
-        if located.is_converted:
+        # The values around an embedded object can hold a password.
+        if located.is_own_change:
             result.context.update(_lines_of(root, shift, starts))
         for span in filter(_is_secret, root.walk()):
             result.secret.update(_lines_of(span, shift, starts))

@@ -1,15 +1,16 @@
 """Converts the objects in one text, and proves by reading the result that it says what it should."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
 
 import yaml
 
 from seatrial.conversion.changes import Put
-from seatrial.conversion.errors import ConversionError
-from seatrial.conversion.rules import Converted, Rules
+from seatrial.conversion.reversal import AnyRules
+from seatrial.conversion.rules import Converted
 from seatrial.manifest_edit.editor import DocumentEditor
+from seatrial.manifest_edit.embedded import DocumentConverter, PatchTarget, Tally
 from seatrial.manifest_edit.spans import Span, SpanKind, is_json, read_spans
 from seatrial.manifest_edit.tree import UneditableError
 from seatrial.model.diff import same
@@ -35,6 +36,8 @@ class LocatedDocument:
     # Where its text, less the indentation of its first line, starts in the file.
     offset: int
     converted: Converted
+    # The rules changed the object itself, and not only something inside it.
+    is_own_change: bool
 
     @property
     def is_converted(self) -> bool:
@@ -54,26 +57,28 @@ class RewrittenText:
 
     text: str
     splices: list[Splice] = field(default_factory=list)
-    objects: int = 0
+    tally: Tally = field(default_factory=Tally)
     findings: list[Finding] = field(default_factory=list)
     # Every document of the old text.
     documents: list[LocatedDocument] = field(default_factory=list)
 
 
-def rewrite(text: str, name: str, rules: Rules) -> RewrittenText:
-    """Raises InputError if the text does not parse."""
+def rewrite(text: str, name: str, rules: AnyRules, target: PatchTarget | None = None) -> RewrittenText:
+    """Raises InputError if the text does not parse. With a `target`, the text is a patch."""
+
+    def convert_text(inner: str, own_target: PatchTarget | None) -> tuple[str, Tally]:
+        result = rewrite(inner, "a string", rules, own_target)
+        return result.text, replace(result.tally, failures=result.findings)
+
     documents = list(parse(text, name))
-    jobs, findings = [], []
+    jobs, tally = [], Tally()
     for document, offset in zip(documents, _offsets(text, documents), strict=True):
-        try:
-            is_whole = document.is_manifest and "$patch" not in document.data
-            converted = rules.convert(document.data) if is_whole else Converted(document.data)
-            jobs.append(LocatedDocument(document, offset, converted))
-        except ConversionError as error:
-            findings.append(error.finding(document))
+        converter = DocumentConverter(document, rules, convert_text)
+        jobs.append(LocatedDocument(document, offset, converter.run(target), converter.is_converted))
+        tally.add(converter.tally)
     changed = [job for job in jobs if job.is_converted]
-    if findings or not changed:
-        return RewrittenText(text, findings=findings)
+    if tally.failures or not changed:
+        return RewrittenText(text, tally=Tally(skipped=tally.skipped), findings=tally.failures)
     if "\r" in text.replace("\r\n", ""):
         return RewrittenText(text, findings=[_skipped(changed[0], _LONE_RETURN)])
     editors = []
@@ -92,7 +97,7 @@ def rewrite(text: str, name: str, rules: Rules) -> RewrittenText:
             return RewrittenText(text, findings=[_skipped(changed[0], error)])
         result = _spliced(text, splices)
         if (wrong := _first_wrong(result, name, jobs)) is None:
-            return RewrittenText(result, splices, len(changed), documents=jobs)
+            return RewrittenText(result, splices, tally, documents=jobs)
     failed_job = wrong if wrong and wrong.is_converted else changed[0]
     return RewrittenText(text, findings=[_diagnosis(failed_job)])
 
@@ -135,7 +140,7 @@ def _edited(jobs: list[LocatedDocument], newline: str) -> DocumentEditor:
         within = job.document.origin.within
         for change in job.converted.changes:
             editor.apply(change, within)
-        if within:
+        if within and job.is_own_change:
             # kubectl implies the kind of a typed list's item only while it has no apiVersion either.
             editor.ensure(Put(("kind",), job.converted.data["kind"], ABSENT, ("apiVersion",)), within)
     return editor
@@ -189,5 +194,6 @@ def _repeated_keys(span: Span) -> Iterator[Span]:
 
 
 def _skipped(job: LocatedDocument, error: UneditableError, location: Location | None = None) -> Finding:
-    subject, location = ObjectRef.of(job.document.data), location or job.document.origin.locate()
+    subject = ObjectRef.of(job.document.data) if job.document.is_manifest else None
+    location = location or job.document.origin.locate()
     return CONVERSION_SKIPPED.finding(f"{error.cause}.", fix=error.fix, object=subject, location=location)

@@ -33,6 +33,8 @@ class Unrendered:
     is_in_deployer: bool = False
     # It is a whole manifest, but for a slip in its apiVersion or kind.
     is_misspelt: bool = False
+    # A kustomization names its whole file as a patch.
+    is_patch_file: bool = False
 
 
 @dataclass

@@ -20,7 +20,9 @@ from seatrial.sources.files import CHART, DATA_SUFFIXES, KUSTOMIZATIONS, File, T
 from seatrial.sources.misspellings import misspelt_key
 from seatrial.sources.templates import documents_of
 
-_PATCH_LISTS = ("patches", "patchesStrategicMerge", "patchesJson6902")
+# These are two values of `Unrendered.what`.
+PATCH, EMBEDDED = "A kustomize patch", "An object inside other data"
+PATCH_LISTS = ("patches", "patchesStrategicMerge", "patchesJson6902")
 _KIND = re.compile(r"""(?<![\w.])kind["']?[ \t]*:[ \t]*["']?([A-Z]\w*)""")
 
 _TEMPLATE_SUFFIXES = frozenset(
@@ -50,7 +52,7 @@ _IGNORED_PREFIXES = ("._", ".#")
 _PIPE_REMEDY = "Render it with the tool that deploys it, and pipe the result in as the source -."
 _FLUX_REMEDY = "Render it with `flux build kustomization`, and pipe that in as the source -."
 # Their values, or their own templates, can hold whole objects.
-_DEPLOYERS = frozenset({"HelmRelease", "Application", "ApplicationSet", "ResourceSet"})
+DEPLOYERS = frozenset({"HelmRelease", "Application", "ApplicationSet", "ResourceSet"})
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ def _as_unrendered(document: Document) -> Unrendered:
 
 def embedded(document: Document) -> Iterator[Unrendered]:
     """Yields the custom objects that are written inside something else, such as a chart's values."""
-    what, remedy = "An object inside other data", "Give the chart that renders it as a helm: source, with its values."
+    what, remedy = EMBEDDED, "Give the chart that renders it as a helm: source, with its values."
     for path, data in _objects_inside(document.data, ()):
         ref, where = ObjectRef.of(data), document.origin.locate((*path, "apiVersion"))
         yield Unrendered(
@@ -178,7 +180,7 @@ class _Reader:
         if file.place in self._patch_files:
             targets, remedy = self._patch_files[file.place]
             self._summary.skipped["patches"] += 1
-            self._note_kinds(file, file.read(), "A kustomize patch", remedy, targets)
+            self._note_kinds(file, file.read(), PATCH, remedy, targets)
         elif file.place.name.startswith(_IGNORED_PREFIXES) or not (suffix in _READ_SUFFIXES or self._is_one_file):
             self._summary.skipped["notManifests"] += 1
         elif suffix in _TEMPLATE_SUFFIXES and not chart:
@@ -212,7 +214,7 @@ class _Reader:
 
     def _is_whole_object(self, document: Document) -> bool:
         data = as_dict(document.data)
-        if not document.is_manifest or data["kind"] in _DEPLOYERS:
+        if not document.is_manifest or data["kind"] in DEPLOYERS:
             self._summary.unrendered += embedded(document)
         if document.is_manifest and "$patch" not in data:
             for patch in flux_patches(document):
@@ -225,7 +227,7 @@ class _Reader:
         elif isinstance(data.get("kind"), str) and "metadata" in data:
             what, remedy = "A document with no apiVersion", "Add the apiVersion, or render what it is part of."
             if "$patch" in data:
-                what, remedy = "A kustomize patch", "Give its overlay as the source kustomize:DIR."
+                what, remedy = PATCH, "Give its overlay as the source kustomize:DIR."
             self._summary.unrendered.append(Unrendered(document.origin.start, frozenset([data["kind"]]), what, remedy))
         return False
 
@@ -242,7 +244,7 @@ class _Reader:
 
     def _inline_patch(self, patch: Patch, remedy: str, is_in_deployer: bool = False) -> None:
         self._summary.skipped["patches"] += 1
-        part = Unrendered(patch.written_at, patch.kinds, "A kustomize patch", remedy, is_in_deployer=is_in_deployer)
+        part = Unrendered(patch.written_at, patch.kinds, PATCH, remedy, is_in_deployer=is_in_deployer)
         self._summary.unrendered.append(part)
 
     def _template(self, file: File, text: str, what: str, remedy: str, may_be_left_out: bool = False) -> None:
@@ -262,7 +264,9 @@ class _Reader:
     def _note_kinds(self, file: File, text: str, what: str, remedy: str, targets: frozenset[str] = frozenset()) -> None:
         line = text.count("\n", 0, max(text.find("kind:"), 0)) + 1
         self._summary.unrendered.append(
-            Unrendered(Location(file.name, line), targets or kinds_named(text), what, remedy)
+            Unrendered(
+                Location(file.name, line), targets or kinds_named(text), what, remedy, is_patch_file=what == PATCH
+            )
         )
 
 
@@ -295,7 +299,7 @@ def flux_patches(document: Document) -> Iterator[Patch]:
 
 
 def _patches(document: Document, parent: FieldPath, folder: PurePosixPath | None) -> Iterator[Patch]:
-    for key in _PATCH_LISTS:
+    for key in PATCH_LISTS:
         for path, entry in find(document.data, (*parent, key, ANY)):
             file, inline = _file_and_text(entry)
             # A target's kind is a regular expression; in practice, a name or a few joined by |.

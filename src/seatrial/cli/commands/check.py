@@ -68,6 +68,8 @@ def check(
         raise click.UsageError("--conversion-webhook-ca needs --conversion-webhook")
     if changed_since is not None and (old is not None or flags != SourceFlags()):
         raise click.UsageError("--changed-since finds the releases and their values; give no OLD, NEW or flag for them")
+    if changed_since is not None:
+        reporting = reporting.of_base(changed_since)
     reading = reporting.reading(flags.options(cluster, kube_version))
     rules = None
     if conversion:
@@ -84,11 +86,15 @@ def check(
     if changed_since is not None:
         from seatrial.gitops.change import find_change
         from seatrial.gitops.checking import check_change
+        from seatrial.gitops.crd_releases import crd_releases
+        from seatrial.manifest_edit.convertible import convertible
 
         named = [flags.source(text) for text in resources]
         with drawn_progress() as progress:
             change = find_change(changed_since, reading, progress)
             report = run_async(check_change(change, named, reading, options, progress))
+        if not (resources or rules):
+            report.extra |= convertible(report, *crd_releases(change))
         return reporting.finish(report, copies=copies)
     if old is None or new is None:
         raise click.UsageError("give OLD and NEW, or --changed-since REF")
