@@ -106,8 +106,13 @@ settle_option = click.option(
 max_rate_option = click.option(
     "--max-rate", type=click.FloatRange(min=0.001), metavar="N", help="At most N requests a second."
 )
+DEFAULT_CONCURRENCY = 32
 concurrency_option = click.option(
-    "--concurrency", type=click.IntRange(1, 100), metavar="N", default=32, help="At most N at once. [default: 32]"
+    "--concurrency",
+    type=click.IntRange(1, 100),
+    metavar="N",
+    default=DEFAULT_CONCURRENCY,
+    help=f"At most N at once. [default: {DEFAULT_CONCURRENCY}]",
 )
 
 

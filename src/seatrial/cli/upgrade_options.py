@@ -1,5 +1,6 @@
 """The flags, the questions and the ending that `plan`, `apply` and `rollback` share."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from seatrial.cli.options import bundle, concurrency_option, duration, has_terminal, max_rate_option, settle_option
+from seatrial.cli.options import (
+    DEFAULT_CONCURRENCY,
+    bundle,
+    concurrency_option,
+    duration,
+    has_terminal,
+    max_rate_option,
+    settle_option,
+)
 from seatrial.cli.reporting import Reporting
 from seatrial.model.cluster_options import ClusterOptions
 
@@ -18,8 +27,6 @@ if TYPE_CHECKING:
 
 _ENDINGS = {
     "applied": "`seatrial report {0}` shows the evidence, and `seatrial rollback {0}` undoes it.",
-    "partly-applied": "Run `apply` again to go on, or `seatrial rollback {0}` to undo it.",
-    "partly-rolled-back": "Remove the cause, and run `seatrial rollback {0}` again.",
     "rolled-back": "`seatrial report {0}` shows the evidence.",
 }
 
@@ -57,6 +64,22 @@ class RunFlags:
     assume_stopped: bool
     yes: bool
     discard_edits: bool = False
+    dry_run: bool = False
+
+    @property
+    def words(self) -> list[str]:
+        """A resumed run needs these again. --yes is left out, since whoever resumes may want to be asked."""
+        seconds = {"settle": self.settle, "timeout": self.timeout}
+        words = [f"--{name}={value:g}s" for name, value in seconds.items() if value is not None]
+        if self.max_rate:
+            words.append(f"--max-rate={self.max_rate:g}")
+        if self.concurrency != DEFAULT_CONCURRENCY:
+            words.append(f"--concurrency={self.concurrency}")
+        if self.assume_suspended:
+            words.append("--assume-suspended")
+        if self.assume_stopped:
+            words.append("--assume-stopped")
+        return words
 
     def run(
         self,
@@ -93,11 +116,21 @@ class RunFlags:
                         self.assume_suspended,
                         self.assume_stopped,
                         is_interactive=has_terminal() and not self.yes,
+                        is_dry_run=self.dry_run,
+                        cluster_flags=_cluster_flags(cluster, client.target.name),
+                        run_flags=self.words,
                     )
                     await work(execution)
                     return execution
 
-        execution = run_async(execute())
+        try:
+            execution = run_async(execute())
+        except BaseException:
+            _say_where_it_stands(folder)
+            raise
+        if self.dry_run:
+            report = _dry_run_report(execution)
+            return reporting.finish(report, uses_settings=False) or int(report.fails(Gate.ERROR))
         report = _report(execution)
         has_reached_goal = execution.record is not None and execution.record.status == goal
         # No severity or exception lets a refusal or a rollback pass for success.
@@ -105,9 +138,48 @@ class RunFlags:
         return reporting.finish(report, uses_settings=False) or int(has_failed)
 
 
+def _cluster_flags(cluster: ClusterOptions, context: str) -> list[str]:
+    """It names the context even if the user did not, since the current one may change."""
+    flags = ["--kubeconfig", str(Path(cluster.kubeconfig).absolute())] if cluster.kubeconfig else []
+    if cluster.context or cluster.kubeconfigs:
+        flags += ["--context", context]
+    if cluster.impersonate_user:
+        flags += ["--as", cluster.impersonate_user]
+    return flags + [f"--as-group={group}" for group in cluster.impersonate_groups]
+
+
+def _say_where_it_stands(folder: Path) -> None:
+    """A run was interrupted, or lost its cluster. Whatever goes wrong here must not hide that cause."""
+    from seatrial.output.escaping import terminal
+    from seatrial.upgrade.formats.record import Record, RunStatus, is_locked
+    from seatrial.upgrade.reports.run_status import RunState
+
+    with contextlib.suppress(Exception):
+        state = RunState(Record(folder), is_locked(folder))
+        if state.record.status in (RunStatus.PARTLY_APPLIED, RunStatus.PARTLY_ROLLED_BACK):
+            click.echo("\n".join(map(terminal, ["", *state.lines()])), err=True)
+
+
+def _dry_run_report(execution: "Execution") -> "Report":
+    from seatrial.model.findings import Coverage, Gate, Report
+    from seatrial.upgrade.reports import plan_report
+
+    assert execution.plan
+    coverage = Coverage(not_checked=execution.not_checked, checks=execution.ledger.counts())
+    findings = list({one.id: one for one in execution.findings}.values())
+    report = Report(findings, coverage, title=plan_report.title(execution.plan))
+    outcome = "would-refuse" if report.fails(Gate.ERROR) else "would-apply"
+    if execution.record and execution.record.status == "applied" and outcome == "would-apply":
+        outcome = "applied"
+    report.outcome, report.extra = outcome.replace("-", " "), {"outcome": outcome, "dryRun": True}
+    report.remarks = ["This was a dry run. Nothing was changed."]
+    return report
+
+
 def _report(execution: "Execution") -> "Report":
     from seatrial.model.findings import Coverage, Gate, Report
     from seatrial.upgrade.reports import plan_report, run_report
+    from seatrial.upgrade.reports.run_status import RunState
 
     plan, record, folder = execution.plan, execution.record, execution.folder
     report = Report(execution.findings, Coverage(checks=execution.ledger.counts()), outcome="refused")
@@ -129,7 +201,11 @@ def _report(execution: "Execution") -> "Report":
             report.remarks.append(plan_report.accepted_risks(record.plan))
         if record.status == "applied":
             report.remarks += run_report.secrets_in_cluster(record)
-        report.remarks.append(_ENDINGS[record.status].format(folder))
+        if record.status in _ENDINGS:
+            report.remarks.append(_ENDINGS[record.status].format(folder))
+        else:
+            state = RunState(record)
+            report.remarks += [*state.warnings(), *map(str, state.next_commands())]
     return report
 
 

@@ -56,6 +56,7 @@ _REWRITING = (
 _PLANNING = (
     *_READING,
     Grant("", ("namespaces",), ("get",), names=("kube-system",)),
+    Grant("", ("namespaces",), ("list",), "no owner by a namespace's label"),
     Grant("kustomize.toolkit.fluxcd.io", ("kustomizations",), ("list",), "Flux must be vouched for"),
     Grant("helm.toolkit.fluxcd.io", ("helmreleases",), ("list",), "Flux must be vouched for"),
     Grant("argoproj.io", ("applications", "applicationsets"), ("list",), "Argo CD must be vouched for"),

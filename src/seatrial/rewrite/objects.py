@@ -130,6 +130,8 @@ class ObjectEditor:
         self.overtaken = 0
         # False drops the resourceVersion check, for a patch that is harmless whatever the object holds by now.
         self.guarded = True
+        # A write that changes nothing does not count.
+        self.has_written = False
 
     async def view(self, version: str) -> Json:
         """Returns the object as `version` shows it. That costs a request unless the list or a write brought it."""
@@ -150,6 +152,7 @@ class ObjectEditor:
         reply = await self._send(version, patch, content_type, subresource, dry_run)
         if reply.ok:
             if not dry_run:
+                self.has_written |= reply.body["metadata"]["resourceVersion"] != self.state.resource_version
                 self.state = ObjectState(reply.body["metadata"], {version: reply.body})
         elif not reply.denier:
             if reply.is_conflict or (isinstance(patch, list) and _is_failed_test(reply)):

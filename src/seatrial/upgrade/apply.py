@@ -4,6 +4,7 @@ import contextlib
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 import orjson
@@ -16,30 +17,56 @@ from seatrial.kube.client import RESTART_RETRIES, Client
 from seatrial.kube.discovery import user_name
 from seatrial.kube.lease import Lease, LeaseHeldError
 from seatrial.kube.objects import ObjectClient
+from seatrial.kube.response import ApiError
 from seatrial.model.document import Json, digest_of
 from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
-from seatrial.model.rules.upgrade import CONSENT_NEEDED, IN_PROGRESS, ROLLED_BACK
+from seatrial.model.rules.upgrade import (
+    CLUSTER_DIFFERS,
+    CONSENT_NEEDED,
+    IN_PROGRESS,
+    PIN_CHANGED,
+    RIGHT_MISSING,
+    ROLLED_BACK,
+)
 from seatrial.model.stopped import UpgradeStoppedError, stop_on
-from seatrial.model.text import join_names
+from seatrial.model.text import join_names, shorten
 from seatrial.programs.scratch import private_folder
 from seatrial.upgrade import preflight
+from seatrial.upgrade.consent import Consent, consent_to
 from seatrial.upgrade.execution.chain import run_apply, run_rollback
 from seatrial.upgrade.execution.crds import unexpected_crds
+from seatrial.upgrade.execution.own_checks import BEFORE, DRY_RUN, OwnChecks
 from seatrial.upgrade.execution.rollback_states import RollbackStep
 from seatrial.upgrade.execution.run import APPLY, ROLLBACK, Run, RunOptions
 from seatrial.upgrade.formats import record as records
 from seatrial.upgrade.formats.object_log import ObjectLog
 from seatrial.upgrade.formats.plan import Action, Hop, Order, Plan, decode_plan, read_plan_bytes
-from seatrial.upgrade.formats.record import Record, RunStatus, lease_identity, locked
-from seatrial.upgrade.formats.signatures import Approval, Trust, approvals, signatures_of
+from seatrial.upgrade.formats.record import LEASE, Record, RunStatus, lease_identity, locked
+from seatrial.upgrade.formats.signatures import Trust, approvals, read_signatures, signature_files
 from seatrial.upgrade.owners import check_owners, find_managed
+from seatrial.upgrade.reports.run_status import earlier_attempts
+from seatrial.upgrade.rights import missing_rights
 from seatrial.upgrade.withheld_crds import read_withheld
 
-LEASE = ("kube-system", "seatrial-upgrade")
 _FINDINGS_JOURNALLED = 200
+# After one of these, there is nothing to hold the rest against.
+_HIDING_RULES = (PIN_CHANGED.name, CLUSTER_DIFFERS.name, IN_PROGRESS.name)
+
+
+@dataclass
+class _Inputs:
+    """What the preflight has read and verified, for the run."""
+
+    consent: Consent
+    approved_at: datetime
+    pinned: Sequence[PinnedInputs]
+    # These are the whole CRDs, of which the plan holds only a part.
+    crds: dict[str, Json] = field(default_factory=dict)
+    own_checks: OwnChecks | None = None
+    passed_checks: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -58,7 +85,13 @@ class Execution:
     assumes_stopped: bool = False
     # A person answers `ask`. With --yes nobody does, so nothing is attested by it.
     is_interactive: bool = False
+    # It looks for every refusal, and stops before the first write.
+    is_dry_run: bool = False
+    # The journal keeps these words of the command line, so that `status` can give the next command.
+    cluster_flags: Sequence[str] = ()
+    run_flags: Sequence[str] = ()
     findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
     # It counts what is checked before the first write.
     ledger: Ledger = field(default_factory=Ledger)
     # Both are None until they have been read or made.
@@ -67,8 +100,7 @@ class Execution:
 
     async def apply(self, path: Path, trust: Trust) -> None:
         content = read_plan_bytes(path)
-        plan, files = decode_plan(content, str(path)), signatures_of(path)
-        self.plan = plan
+        plan = self.plan = decode_plan(content, str(path))
         with self._collecting_findings(), private_folder() as scratch:
             if Record.is_in(self.folder):
                 self._open(digest_of(content))
@@ -78,15 +110,21 @@ class Execution:
                 await preflight.require_cluster(self.client, plan)
                 await self._repeat_finished_run(self.record)
                 return
-            approved = approvals(content, plan.signers, files, trust)
-            stop_on([*preflight.missing_approvals(plan, approved, len(files)), *preflight.check_dates(plan)])
-            pinned = preflight.read_pinned_inputs(plan, path, scratch)
-            await self._check_before_apply(plan, pinned, scratch)
-            crds = await self._withheld_crds(plan, path, scratch)
-            kept = _files_for_record(content, trust, approved, crds)
+            inputs = await self._preflight(plan, content, path, trust, scratch)
+            if self.is_dry_run:
+                return
+            kept = _files_for_record(content, trust, inputs)
             verb = "Resume" if self.record else "Apply"
             await self.confirm(f"{verb} {plan.name} in cluster {self.client.target.name}?")
-            async with self._running(plan.model_copy(update={"crds": plan.crds | crds}), pinned, kept) as run:
+            details = {
+                "arguments": [str(path.absolute()), *trust.flags, *self.cluster_flags, *self.run_flags],
+                "approvedAt": inputs.approved_at.isoformat(),
+                "earlier": earlier_attempts(self.folder, plan),
+                "checksPassed": inputs.passed_checks,
+            }
+            whole = plan.model_copy(update={"crds": plan.crds | inputs.crds})
+            async with self._running(whole, inputs.pinned, kept, details) as run:
+                run.own_checks = inputs.own_checks
                 try:
                     await run_apply(run)
                 except UpgradeStoppedError as error:
@@ -94,6 +132,54 @@ class Execution:
                     self.progress.note(f"{error} Rolling back.")
                     await run_rollback(run, "automatic")
                     self.findings.append(ROLLED_BACK.finding("The upgrade failed, and was rolled back."))
+
+    async def _preflight(self, plan: Plan, content: bytes, path: Path, trust: Trust, scratch: Path) -> _Inputs:
+        """Raises at the first reason to refuse. A dry run notes it instead, and goes on where that makes sense."""
+        files = signature_files(path)
+        now = (self.record and self.record.approved_at) or datetime.now(UTC)
+        signed = approvals(content, plan.signers, read_signatures(content, files), trust)
+        inputs = _Inputs(consent_to(plan, signed, len(files), now), now, [PinnedInputs() for _ in plan.hops])
+        with self._refusal():
+            stop_on([*inputs.consent.findings(), *preflight.check_dates(plan)])
+        with self._refusal("what Helm would delete, and the team's own checks"):
+            inputs.pinned = preflight.read_pinned_inputs(plan, path, scratch)
+            if plan.own_checks:
+                request = preflight.pinned_upgrade_file(plan, path)
+                own_checks = OwnChecks(request, plan.own_checks, self.client.target, self.progress)
+                own_checks.require_pinned()
+                inputs.own_checks = own_checks
+        await preflight.require_cluster(self.client, plan)
+        with self._refusal():
+            stop_on(await missing_rights(self.client, plan))
+        with self._refusal("the objects, the operator and their owners"):
+            await self._check_before_apply(plan, inputs.pinned, scratch)
+        with self._refusal():
+            inputs.crds = await self._withheld_crds(plan, path, scratch)
+        if inputs.own_checks and inputs.consent.missing:
+            self.not_checked.append("the team's own checks, which run only once the plan is signed")
+        elif inputs.own_checks and not (self.record and self.record.journal.find("step")):
+            with self._refusal():
+                await inputs.own_checks.require_passing(DRY_RUN if self.is_dry_run else BEFORE)
+                inputs.passed_checks = inputs.own_checks.names
+        return inputs
+
+    @contextlib.contextmanager
+    def _refusal(self, hides: str = "") -> Iterator[None]:
+        """`hides` names what a dry run may not have looked at, if this part ends in a refusal."""
+        try:
+            yield
+        except UpgradeStoppedError as error:
+            if not self.is_dry_run:
+                raise
+            self.findings += error.findings
+            if hides and error.findings[0].rule in _HIDING_RULES:
+                self.not_checked.append(hides)
+        except ApiError as error:
+            if not (self.is_dry_run and error.reply.status == 403):
+                raise
+            if not any(one.rule == RIGHT_MISSING.name for one in self.findings):
+                self.findings.append(RIGHT_MISSING.finding(shorten(error.reply.message, 400)))
+            self.not_checked += filter(None, [hides])
 
     async def roll_back(self) -> None:
         with self._collecting_findings():
@@ -113,7 +199,7 @@ class Execution:
         if record.status is RunStatus.APPLIED:
             stop_on(await unexpected_crds(self.client, record.plan, record.journal))
             return
-        if record.status is RunStatus.PARTLY_ROLLED_BACK:
+        if record.status is RunStatus.PARTLY_ROLLED_BACK and not self.is_dry_run:
             await self._undo(record)
         self.findings.append(ROLLED_BACK.finding(f"The run in {self.folder} was rolled back."))
 
@@ -127,7 +213,7 @@ class Execution:
                 findings += self._check_manual_stop(hop)
         await self._refuse_on(plan, findings)
         await self.confirm(f"Roll {plan.name} back in cluster {self.client.target.name}?")
-        async with self._running(plan, [PinnedInputs() for _ in plan.hops], {}) as run:
+        async with self._running(plan, [PinnedInputs() for _ in plan.hops], {}, {}) as run:
             await run_rollback(run, "asked for")
 
     async def _check_before_apply(self, plan: Plan, pinned: Sequence[PinnedInputs], scratch: Path) -> None:
@@ -171,7 +257,11 @@ class Execution:
 
     async def _refuse_on(self, plan: Plan, findings: list[Finding]) -> None:
         """Another run's changes would be mistaken for all sorts of faults, so it is named first."""
-        if holder := await self._lease.other_holder():
+        holder = None
+        # A dry run by a user who may not read the Lease still has much to say.
+        with self._refusal():
+            holder = await self._lease.other_holder()
+        if holder:
             raise _in_progress(holder)
         self.findings += [one for one in findings if one.severity is not Severity.ERROR]
         stop_on(one for one in findings if one.severity is Severity.ERROR)
@@ -191,7 +281,10 @@ class Execution:
         return Lease(self.client, *LEASE, lease_identity(self.folder), duration=60, deadline=45, interval=5)
 
     @contextlib.asynccontextmanager
-    async def _running(self, plan: Plan, pinned: Sequence[PinnedInputs], files: dict[str, bytes]) -> AsyncIterator[Run]:
+    async def _running(
+        self, plan: Plan, pinned: Sequence[PinnedInputs], files: dict[str, bytes], details: Json
+    ) -> AsyncIterator[Run]:
+        """`files` go into a new record, and `details` into the journal."""
         # The cluster has answered, so from here on silence is more likely a restart than a mistake.
         self.client.retries = RESTART_RETRIES
         seen = self.record and self.record.journal.events
@@ -212,6 +305,8 @@ class Execution:
                     assumesSuspended=self.assumes_suspended,
                     checks={check: asdict(count) for check, count in self.ledger.counts().items()},
                     findings=_for_journal(self.findings),
+                    clusterFlags=list(self.cluster_flags),
+                    **details,
                 )
                 context = InstallContext(self.client, self.progress, self.ask, self.options.timeout, self._attest)
                 with ObjectLog(self.folder) as object_log:
@@ -229,7 +324,7 @@ class Execution:
 
     def _record_stop(self, run: Run, error: UpgradeStoppedError) -> None:
         self.findings += error.findings
-        run.journal.add("halted", findings=_for_journal(error.findings), **run.object_log.seal)
+        run.journal.add("halted", findings=_for_journal(error.findings), **run.object_log.seal())
 
     @contextlib.contextmanager
     def _collecting_findings(self) -> Iterator[None]:
@@ -246,15 +341,13 @@ class Execution:
             raise SeatrialError(f"{cause}: make room, and run the same command again") from None
 
 
-def _files_for_record(
-    plan: bytes, trust: Trust, approved: dict[str, Approval], crds: dict[str, Json]
-) -> dict[str, bytes]:
+def _files_for_record(plan: bytes, trust: Trust, inputs: _Inputs) -> dict[str, bytes]:
     files = {records.PLAN: plan, records.ALLOWED_SIGNERS: trust.allowed_signers.read_bytes()}
-    if crds:
-        files[records.WHOLE_CRDS] = orjson.dumps(crds)
+    if inputs.crds:
+        files[records.WHOLE_CRDS] = orjson.dumps(inputs.crds)
     if trust.revoked_keys:
         files[records.REVOKED_KEYS] = trust.revoked_keys.read_bytes()
-    for number, signature in enumerate(sorted({approval.file for approval in approved.values()}), 1):
+    for number, signature in enumerate(sorted({one.file for one in inputs.consent.signed.values()}), 1):
         files[f"approval-{number}.sig"] = signature.read_bytes()
     return files
 

@@ -24,16 +24,19 @@ from seatrial.programs.scratch import private_folder
 from seatrial.rehearsal.health import Health
 from seatrial.rehearsal.probe import OperatorProbe
 from seatrial.rehearsal.runner import OperatorRunner, SandboxRunner
+from seatrial.rewrite.late_writes import request_timeout
 from seatrial.sandbox.webhook_proxy import Webhook
+from seatrial.upgrade.execution.own_checks import pin_checks
 from seatrial.upgrade.formats.plan import Hop, OwnerScope, Plan
 from seatrial.upgrade.formats.upgrade_file import UpgradeFile
 from seatrial.upgrade.owners import check_owners, find_managed
+from seatrial.upgrade.planning.durations import with_waits
 from seatrial.upgrade.planning.hop_check import blocks_plan, severities_in_force, with_settings
 from seatrial.upgrade.planning.hops import HopPlanner
 from seatrial.upgrade.planning.inputs import PlanInputs, read_inputs
 from seatrial.upgrade.planning.order_search import STEPS, OrderSearch
 from seatrial.upgrade.planning.runners import RunnerFactory
-from seatrial.upgrade.planning.signers import owner_scopes, signers_of
+from seatrial.upgrade.planning.signers import ObjectOwners, owner_scopes, signers_of
 from seatrial.upgrade.planning.steps import git_changes
 from seatrial.upgrade.withheld_crds import withhold
 
@@ -110,7 +113,7 @@ class _Planner:
             if not (is_reached := await hops.add(release, install_plan, is_last=release is inputs.releases[-1])):
                 break
         objects = ((crd, data) for name, crd in inputs.state.crds.items() for data in inputs.state.objects.of(name))
-        scopes, unowned = owner_scopes(objects, spec.owners)
+        scopes, unowned = owner_scopes(objects, await ObjectOwners.read(self.client, spec.owners))
         result.findings = [*inputs.findings, *hops.findings, *unowned]
         result.checks = dict(hops.checks)
         if not is_reached or blocks_plan(result.findings, settings):
@@ -128,17 +131,22 @@ class _Planner:
     def _draft(self, hops: HopPlanner, scopes: list[OwnerScope]) -> Plan:
         """Returns the plan before it has an order, steps or findings."""
         request, inputs, spec = self.request, self.inputs, self.request.spec
+        health = Health(spec.reconciled)
         return Plan(
             written_by=version("seatrial"),
             name=request.name,
             created=datetime.now(UTC).replace(microsecond=0),
             cluster=inputs.cluster,
             window=spec.window,
+            ticket=spec.ticket,
+            approvals=spec.approvals,
             signers=signers_of(scopes, spec.approvers),
             owners=spec.owners,
             shares=scopes,
             hops=_with_versions(hops.hops, inputs),
             waves=spec.waves,
+            own_checks=pin_checks(request),
+            ready=sum(not health.not_ready(data) for data in inputs.state.objects),
             reconciled=spec.reconciled,
             conversion=inputs.conversion,
             upgrade_file=os.path.relpath(request.path, self.options.out.absolute().parent),
@@ -200,6 +208,7 @@ class _Planner:
                 "git": git_changes(plan, managed),
             }
         )
+        result.plan = with_waits(result.plan, await request_timeout(self.client))
 
 
 def _without_log(finding: Finding) -> Finding:

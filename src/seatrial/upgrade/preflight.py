@@ -21,7 +21,6 @@ from seatrial.model.release import Release, SourceSummary
 from seatrial.model.rules import rule_named
 from seatrial.model.rules.objects import KUBERNETES_SUBSTITUTED, LOSES_FIELD
 from seatrial.model.rules.upgrade import (
-    APPROVAL_MISSING,
     CLUSTER_DIFFERS,
     HELM_VALUES_DROPPED,
     OUTSIDE_WINDOW,
@@ -32,7 +31,7 @@ from seatrial.model.rules.upgrade import (
 from seatrial.model.settings import Settings
 from seatrial.model.source import ManifestSource, SourceForm, SourceOptions
 from seatrial.model.stopped import UpgradeStoppedError, object_finding, stop_on
-from seatrial.model.text import join_names, pluralize
+from seatrial.model.text import join_names
 from seatrial.rehearsal.snapshot import ClusterSnapshot, ObjectSpool
 from seatrial.rewrite.content import content_of
 from seatrial.sources.helm_cli import helm_program
@@ -40,27 +39,15 @@ from seatrial.sources.manifests import read_manifests
 from seatrial.upgrade.compiled_plan import CompiledPlan
 from seatrial.upgrade.execution.run import objects_of
 from seatrial.upgrade.formats.plan import ActiveCrd, CrdPlan, Hop, Plan
-from seatrial.upgrade.formats.signatures import Approval
 from seatrial.upgrade.formats.upgrade_file import UpgradeFile
 from seatrial.upgrade.objects.converter import SchemaFit
 from seatrial.upgrade.planning.helm_release import values_not_given
 from seatrial.upgrade.planning.hop_check import DESTRUCTIVE_RULES, RuleChain, check_hop, with_settings
 from seatrial.upgrade.planning.inputs import identify_cluster
-from seatrial.upgrade.planning.signers import owner_of, unowned_finding
+from seatrial.upgrade.planning.signers import ObjectOwners
 from seatrial.upgrade.reports.plan_report import subject_of
 
 _AGAIN = "Take the change back, or plan and approve again."
-
-
-def missing_approvals(plan: Plan, approved: Mapping[str, Approval], signatures: int) -> list[Finding]:
-    present = "it has no signature"
-    if signatures:
-        present = f"none of {pluralize(signatures, 'signature')} beside it is theirs for these bytes"
-    return [
-        APPROVAL_MISSING.finding(f"{one} has not approved the plan: {present}.", variant=one, extra={"signer": one})
-        for one in plan.signers
-        if one not in approved
-    ]
 
 
 def check_dates(plan: Plan) -> list[Finding]:
@@ -174,6 +161,7 @@ async def recheck(client: Client, plan: Plan, scratch: Path, progress: Progress)
     compiled, findings = CompiledPlan(plan), []
     spool = ObjectSpool(scratch / "changed", client.target.name)
     owners = {(crd, key): share.owner for share in plan.shares for crd, keys in share.objects.items() for key in keys}
+    known = await ObjectOwners.read(client, plan.owners)
     progress.stage("Looking for objects that have changed", len(plan.inventory) or None)
     for route in plan.hops[0].routes:
         if not route.old:
@@ -183,7 +171,8 @@ async def recheck(client: Client, plan: Plan, scratch: Path, progress: Progress)
             progress.advance()
             if plan.inventory.get(data["metadata"]["uid"]) != data["metadata"]["resourceVersion"]:
                 spool.add(crd.name, data)
-                findings += _check_owner(plan, crd, data, owners.get((crd.name, key_of(data["metadata"]))))
+            # An object that has not changed can get a new owner too, by the label of its namespace.
+            findings += _check_owner(plan, known, crd, data, owners.get((crd.name, key_of(data["metadata"]))))
     for hop in plan.hops:
         if spool.counts:
             findings += await _check_hop_again(compiled, hop, spool, progress)
@@ -215,10 +204,10 @@ def _losses_without_exception(plan: Plan) -> list[Finding]:
     ]
 
 
-def _check_owner(plan: Plan, crd: Crd, data: Json, before: str | None) -> list[Finding]:
-    owner = owner_of(data, plan.owners)
+def _check_owner(plan: Plan, known: ObjectOwners, crd: Crd, data: Json, before: str | None) -> list[Finding]:
+    owner = known.of(data)
     if owner is None:
-        return [unowned_finding(crd, data, plan.owners)]
+        return [known.unowned_finding(crd, data)]
     if owner == before or owner in plan.signers or [owner] == [share.owner for share in plan.shares]:
         return []
     return [object_finding(OWNER_CHANGED, crd, data, f"It now belongs to {owner}, who has not signed.")]

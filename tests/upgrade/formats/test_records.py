@@ -10,7 +10,7 @@ import pytest
 from seatrial.output.pages import as_html, as_markdown
 from seatrial.upgrade.formats.plan import decode_plan
 from seatrial.upgrade.formats.record import Journal
-from seatrial.upgrade.formats.signatures import Trust, approvals
+from seatrial.upgrade.formats.signatures import Trust, approvals, read_signatures
 from seatrial.upgrade.reports.record_report import RecordReport
 from tests.support.command import in_process
 from tests.support.deployments import DEPLOYMENTS, deployment
@@ -124,10 +124,9 @@ def test_signers_and_signatures_count_however_they_were_saved(record):
     for file in (record / "allowed_signers", *record.glob("*.sig")):
         file.write_bytes(b"\xef\xbb\xbf" * (file.suffix == "") + file.read_bytes().replace(b"\n", b"\r\n"))
     plan, signers = record / "plan.json", ["platform", "shop"]
-    assert (
-        sorted(approvals(plan.read_bytes(), signers, list(record.glob("*.sig")), Trust(record / "allowed_signers")))
-        == signers
-    )
+    signatures = read_signatures(plan.read_bytes(), list(record.glob("*.sig")))
+    approved = approvals(plan.read_bytes(), signers, signatures, Trust(record / "allowed_signers"))
+    assert sorted(one.signer for one in approved) == signers
     plan.write_bytes(plan.read_bytes().replace(b"\n", b"\r\n"))
     assert "line ends" in in_process("approve", plan, "--key", record / "allowed_signers").stderr
 

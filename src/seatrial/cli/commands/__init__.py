@@ -18,8 +18,9 @@ SUMMARIES = {
         "plan": "Rehearse an upgrade, and write down an order that works.",
         "approve": "Sign a plan.",
         "apply": "Carry out a signed plan, and roll back if it fails.",
+        "status": "Say where a run stands, and what comes next.",
         "rollback": "Restore the operator, the CRDs and the objects.",
-        "report": "Write the evidence, for people and auditors.",
+        "report": "Describe a change before it is signed, or after it has run.",
     },
     "Run authorization services": {
         "authz": "Compare their decisions, and promote a held change.",

@@ -15,6 +15,7 @@ from seatrial.model.cluster_options import ClusterOptions
 @click.option(
     "--record", required=True, type=click.Path(path_type=Path), metavar="DIR", help="For the snapshot and the journal."
 )
+@click.option("--dry-run", is_flag=True, help="Give every refusal that `apply` would give now, and write nothing.")
 @run_options
 @cluster_options
 @reporting_options

@@ -35,7 +35,7 @@ def plan(
     from seatrial.cli.signals import run_async
     from seatrial.model.document import digest_of
     from seatrial.model.durable import write_atomically
-    from seatrial.output.pages import as_lines
+    from seatrial.output.pages import Section, as_lines
     from seatrial.sandbox.webhook_proxy import Webhook
     from seatrial.upgrade.formats.upgrade_file import UpgradeFile
     from seatrial.upgrade.planner import PlanOptions, make_plan
@@ -59,11 +59,12 @@ def plan(
         sections = [
             plan_report.matrix(made),
             plan_report.steps(made),
-            plan_report.rollback_test(made),
+            Section(plan_report.ROLLBACK_TEST, [plan_report.about_rollback_test(made)]),
             plan_report.owners(made, 3),
             plan_report.git(made),
         ]
-        remarks = [*as_lines(sections), f"Wrote {out}. Next: seatrial approve {out} --key KEY"]
+        remarks = [*as_lines(sections), f"Wrote {out}. For those who sign: seatrial report {out} -o html"]
+        remarks.append(f"Next: seatrial approve {out} --key KEY")
     else:
         report.outcome = "no plan"
         remarks = [*as_lines([plan_report.matrix(made)] if made else []), "No plan was written."]

@@ -6,22 +6,21 @@ from seatrial.cli.options import FILE, output_option
 
 
 @click.command()
-@click.argument("record", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("path", metavar="PLAN|DIR", type=click.Path(path_type=Path))
 @output_option("markdown", "json", "html")
 @click.option("--allowed-signers", type=FILE, help="Verify against these keys. [default: the copy in the record]")
-def report(record: Path, output: str, allowed_signers: Path | None) -> int:
-    """Write the evidence of an upgrade, for people and auditors.
+def report(path: Path, output: str, allowed_signers: Path | None) -> int:
+    """Describe a change, for a change board and for auditors.
 
-    It exits 1 if the record is damaged or a signature is not valid.
+    Given a PLAN, it is what people read before they sign. Given the DIR of a record, it also says what happened, and
+    exits 1 if the record is damaged or a signature is not valid.
     """
     from seatrial.output.json import dump
     from seatrial.output.pages import as_html, as_markdown
     from seatrial.upgrade.reports.record_report import RecordReport
+    from seatrial.upgrade.reports.signing_report import SigningReport
 
-    evidence = RecordReport.of(record, allowed_signers)
-    if output == "json":
-        text = dump(evidence.to_json())
-    else:
-        text = (as_html if output == "html" else as_markdown)(evidence.page())
+    made = SigningReport.of(path, allowed_signers) if path.is_file() else RecordReport.of(path, allowed_signers)
+    text = dump(made.to_json()) if output == "json" else (as_html if output == "html" else as_markdown)(made.page())
     click.echo(text.encode(), nl=False)
-    return int(bool(evidence.faults))
+    return int(isinstance(made, RecordReport) and bool(made.faults))

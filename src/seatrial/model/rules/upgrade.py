@@ -73,13 +73,26 @@ WOULD_REVERT = Rule(
 APPROVAL_MISSING = Rule(
     "approval-missing",
     Severity.ERROR,
-    "No signature beside the plan is by this signer, for exactly these bytes, with an allowed key.",
+    "No signature beside the plan is by this signer, for exactly these bytes, with an allowed key. Or it has "
+    "expired, or its key counts for another signer where the plan asks for distinct keys.",
     "Have them run `seatrial approve PLAN --key KEY`. A plan that was edited must be signed again.",
+)
+CHECK_FAILED = Rule(
+    "check-failed",
+    Severity.ERROR,
+    "One of the Upgrade file's own checks failed. Before the change, `apply` refuses. Later, it rolls back.",
+    "Run the check by hand, and remove the cause.",
+)
+RIGHT_MISSING = Rule(
+    "right-missing",
+    Severity.ERROR,
+    "This user may not do something that the upgrade or its rollback needs, so the run would stop halfway.",
+    "Grant it, or run as another user. `seatrial doctor --print-role --for apply --resource CRD` prints a role.",
 )
 PIN_CHANGED = Rule(
     "pinned-file-changed",
     Severity.ERROR,
-    "A chart, a values file or a manifest no longer has the digest that was signed.",
+    "A chart, a values file, a manifest or a check no longer has the digest that was signed.",
     "Put it back, or plan and approve again.",
 )
 CLUSTER_DIFFERS = Rule(

@@ -22,6 +22,7 @@ from seatrial.rewrite.transient import retry_transient
 from seatrial.upgrade.execution import copy_steps, crd_steps, object_steps, operator_steps, webhook_steps
 from seatrial.upgrade.execution.crds import unexpected_crds
 from seatrial.upgrade.execution.hops import HopApply, HopRollback
+from seatrial.upgrade.execution.own_checks import AFTER
 from seatrial.upgrade.execution.rollback_checks import inspect_hop
 from seatrial.upgrade.execution.rollback_states import HopRollbackState, RollbackStep, hop_rollback_state
 from seatrial.upgrade.execution.run import APPLY, ROLLBACK, HopSnapshot, Run, take_hop_snapshot, take_snapshot
@@ -58,8 +59,9 @@ async def run_apply(run: Run) -> None:
         if not run.journal.has_done(APPLY, index, planned.steps[-1].action):
             snapshot = HopSnapshot.load(run.record, index) or await take_hop_snapshot(run, index)
             await _apply_hop(HopApply(run, index, snapshot))
+    await run.require_own_checks(AFTER)
     await retry_transient(run.crds.require_unchanged)
-    run.journal.add("applied", **run.object_log.seal)
+    run.journal.add("applied", ready=await run.count_ready(), **run.object_log.seal())
 
 
 async def _apply_hop(hop: HopApply) -> None:
@@ -89,7 +91,7 @@ async def run_rollback(run: Run, reason: str) -> None:
             await _roll_back_hop(hop)
     finally:
         run.warnings += [finding for index in indexes for finding in History(run.object_log, index).discarded()]
-    run.journal.add("rolled-back", **run.object_log.seal)
+    run.journal.add("rolled-back", ready=await run.count_ready(), **run.object_log.seal())
 
 
 async def _roll_back_hop(hop: HopRollback) -> None:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Collection, Iterable
 from functools import partial
+from itertools import islice
 
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json, as_dict, key_of
@@ -86,12 +87,16 @@ def rank(metadata: Json, waves: Waves, healthy: Collection[str]) -> tuple[bool, 
 def divide(ranks: Iterable[tuple[bool, bool, str]], waves: Waves) -> list[set[str]]:
     """Returns one wave for each size, and one for the rest. Some may be empty."""
     keys = [key for *_, key in sorted(ranks)]
-    divided, start = [], 0
+    remaining = iter(keys)
+    return [set(islice(remaining, size)) for size in wave_sizes(len(keys), waves)]
+
+
+def wave_sizes(objects: int, waves: Waves) -> list[int]:
+    sizes: list[int] = []
     for size in waves.sizes:
-        end = start + (size if isinstance(size, int) else math.ceil(len(keys) * int(size[:-1]) / 100))
-        divided.append(set(keys[start:end]))
-        start = end
-    return [*divided, set(keys[start:])]
+        wanted = size if isinstance(size, int) else math.ceil(objects * int(size[:-1]) / 100)
+        sizes.append(min(wanted, objects - sum(sizes)))
+    return [*sizes, objects - sum(sizes)]
 
 
 async def _move_wave(hop: HopApply, number: int, wave: dict[str, set[str]]) -> None:
@@ -104,7 +109,8 @@ async def _move_wave(hop: HopApply, number: int, wave: dict[str, set[str]]) -> N
     if hop.plan.order is not Order.STOPPED:
         healthy = {name: keys.intersection(hop.snapshot.healthy.get(name, ())) for name, keys in wave.items()}
         await require_reconciled(hop, healthy)
-    run.journal.add("wave-done", hop=hop.index + 1, wave=number, **run.object_log.seal)
+    await run.require_own_checks(f"wave-{number}")
+    run.journal.add("wave-done", hop=hop.index + 1, wave=number, **run.object_log.seal())
 
 
 def _is_among(keys: Collection[str], metadata: Json) -> bool:

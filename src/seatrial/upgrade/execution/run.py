@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 from seatrial.installers.installer import Installer
@@ -11,19 +12,23 @@ from seatrial.kube.admission import read_admission
 from seatrial.kube.client import Client
 from seatrial.kube.durations import parse_duration
 from seatrial.kube.resources import Resource
+from seatrial.kube.response import ApiError
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json, key_of
 from seatrial.model.findings import Finding
 from seatrial.model.progress import Progress
+from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.rehearsal.health import Health
 from seatrial.rewrite.late_writes import pause, request_timeout
 from seatrial.rewrite.limiter import Limits
+from seatrial.rewrite.objects import ObjectEditor
 from seatrial.rewrite.transient import retry_transient
 from seatrial.upgrade.compiled_plan import CompiledPlan
 from seatrial.upgrade.execution.crds import JournalledCrds
-from seatrial.upgrade.formats.object_log import SNAPSHOT_FILE, SNAPSHOT_SECTION, ObjectLog
+from seatrial.upgrade.execution.own_checks import OwnChecks
+from seatrial.upgrade.formats.object_log import SNAPSHOT_FILE, SNAPSHOT_SECTION, WRITTEN_SECTION, ObjectLog
 from seatrial.upgrade.formats.plan import Plan
-from seatrial.upgrade.formats.record import Record
+from seatrial.upgrade.formats.record import Record, RunStatus
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.migrate import MigrateTransform
 from seatrial.upgrade.objects.passes import Passes, Transform
@@ -51,6 +56,8 @@ class Run:
     installers: Sequence[Installer]
     options: RunOptions
     progress: Progress
+    # A rehearsal and a rollback have none.
+    own_checks: OwnChecks | None = None
 
     def __post_init__(self) -> None:
         self.journal, self.compiled = self.record.journal, CompiledPlan(self.plan)
@@ -59,6 +66,7 @@ class Run:
         self.health, waves = Health(self.plan.reconciled), self.plan.waves
         self.timeout = parse_duration(waves.timeout) if self.options.timeout is None else self.options.timeout
         self.soak = parse_duration(waves.soak)
+        self._is_resumed = bool(self.journal.find("step")) and self.record.status is RunStatus.PARTLY_APPLIED
 
     async def step(self, phase: str, hop: int, step: str, text: str, work: Callable[[], Awaitable[None]]) -> None:
         """Raises UpgradeStoppedError for every failure but a cluster or a disk that does not answer."""
@@ -66,7 +74,7 @@ class Run:
         self.journal.add("step", phase=phase, hop=hop + 1, step=step, text=text)
         self.progress.note(text)
         await retry_transient(work)
-        self.journal.add("done", phase=phase, hop=hop + 1, step=step, **self.object_log.seal)
+        self.journal.add("done", phase=phase, hop=hop + 1, step=step, **self.object_log.seal())
 
     async def migrate_transform(
         self, crd: Crd, leaving: Collection[str], allows_loss: bool = False
@@ -78,7 +86,37 @@ class Run:
         return (await read_admission(self.client)).mutators_of(Resource.of(crd, crd.reading_version))
 
     def passes(self, transform: Transform) -> Passes:
-        return Passes(self.client, transform, self.options.limits, self.progress)
+        note = partial(self._note_if_written, transform.crd.name)
+        return Passes(self.client, transform, self.options.limits, self.progress, note)
+
+    def _note_if_written(self, crd: str, editor: ObjectEditor) -> None:
+        """A kill can come between a write and its note. So a resumed run notes each object that has changed."""
+        metadata, log = editor.state.metadata, self.object_log
+        uid = metadata["uid"]
+        has_changed = self._is_resumed and log.version_of(SNAPSHOT_SECTION, uid) != metadata["resourceVersion"]
+        if (editor.has_written or has_changed) and log.version_of(WRITTEN_SECTION, uid) is None:
+            log.note(WRITTEN_SECTION, crd, metadata, {"key": key_of(metadata)})
+
+    async def require_own_checks(self, stage: str) -> None:
+        if self.own_checks:
+            await self.own_checks.require_passing(stage, self.record.folder)
+            self.journal.add("checks-passed", stage=stage, names=self.own_checks.names)
+
+    async def count_ready(self) -> int | None:
+        """Returns None where no object was reconciled before, since the objects may then have no status at all."""
+        before = HopSnapshot.load(self.record, 0)
+        if not (before and before.healthy and self.options.checks_health):
+            return None
+        is_back = self.record.status is RunStatus.PARTLY_ROLLED_BACK
+        routes, ready = self.plan.hops[0 if is_back else -1].routes, 0
+        try:
+            for route in (one for one in routes if (one.old if is_back else not one.copies_to)):
+                crd = await self.crds.live(route.crd)
+                ready += sum([not self.health.not_ready(data) async for data in objects_of(self.client, crd)])
+        except (ApiError, UpgradeStoppedError):
+            # The count is only for the report, and must not fail a run that has done its work.
+            return None
+        return ready
 
     async def settle(self, since: float) -> None:
         """A write that began before the storage version changed can land at the old one until it times out."""

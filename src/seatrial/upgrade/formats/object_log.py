@@ -15,6 +15,8 @@ from seatrial.model.durable import append, open_for_lines, partial_of, publish
 SNAPSHOT_FILE, OBJECTS_FILE = "snapshot.jsonl", "objects.jsonl"
 # Other sections are named by those who use them.
 SNAPSHOT_SECTION = "snapshot"
+# It has a line for each object that the run has written.
+WRITTEN_SECTION = "written"
 
 
 class _Position(NamedTuple):
@@ -53,9 +55,10 @@ class ObjectLog:
     def has_snapshot(self) -> bool:
         return (self.folder / SNAPSHOT_FILE).exists()
 
-    @property
     def seal(self) -> Json:
-        """The journal stores this, so that a change to what has been saved since the snapshot shows."""
+        """The journal stores the result, so that a change to what has been saved since the snapshot shows."""
+        # The journal must not get ahead of the lines that `note` has added.
+        os.fsync(self._objects)
         return {"file": OBJECTS_FILE, "bytes": self._size, "digest": f"sha256:{self._hasher.hexdigest()}"}
 
     async def take_snapshot(self, objects: AsyncIterator[tuple[str, Json]]) -> None:
@@ -92,17 +95,22 @@ class ObjectLog:
 
     async def put(self, section: str, crd: str, metadata: Json, data: Json) -> None:
         """Returns once it is on disk. Writers that wait at the same time share one flush."""
-        line = _line(section, crd, metadata, data)
-        append(self._objects, line)
-        position = _Position(self._size, len(line), metadata["resourceVersion"])
-        self._positions.setdefault(section, {})[metadata["uid"]] = position
-        self._hasher.update(line)
-        end = self._size = self._size + len(line)
+        self.note(section, crd, metadata, data)
+        end = self._size
         async with self._flushing:
             if self._durable < end:
                 end = self._size
                 await asyncio.to_thread(os.fsync, self._objects)
                 self._durable = end
+
+    def note(self, section: str, crd: str, metadata: Json, data: Json) -> None:
+        """Adds a line that no rollback depends on, so it does not wait for the disk."""
+        line = _line(section, crd, metadata, data)
+        append(self._objects, line)
+        position = _Position(self._size, len(line), metadata["resourceVersion"])
+        self._positions.setdefault(section, {})[metadata["uid"]] = position
+        self._hasher.update(line)
+        self._size += len(line)
 
     def _open_snapshot(self) -> None:
         for _ in self._index(SNAPSHOT_FILE):
@@ -127,3 +135,10 @@ class ObjectLog:
 def _line(section: str, crd: str, metadata: Json, data: Json) -> bytes:
     entry = {"shelf": section, "crd": crd, "uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]}
     return orjson.dumps(entry | {"data": data}, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def read_lines(folder: Path, name: str) -> Iterator[Json]:
+    """Reads a file of a record without opening it for writing, so it suits a run that is under way."""
+    if (folder / name).exists():
+        with (folder / name).open("rb") as file:
+            yield from (orjson.loads(line) for line in file if line.endswith(b"\n"))

@@ -25,7 +25,7 @@ from seatrial.model.install_plan import InstallPlan, PlanModel
 from seatrial.model.paths import format_path
 from seatrial.model.settings import Exemption
 from seatrial.model.text import shorten
-from seatrial.upgrade.formats.upgrade_file import Owners, Waves, Window
+from seatrial.upgrade.formats.upgrade_file import ApprovalPolicy, Owners, Waves, Window
 
 FORMAT = 2
 LARGEST_BYTES = 512 * 1024 * 1024
@@ -92,6 +92,8 @@ class Action(enum.StrEnum):
 class Step(PlanModel):
     action: Action
     text: str
+    # This is how long it should take. None means that the rehearsal did not take the step.
+    seconds: int | None = None
 
 
 class Outcome(enum.StrEnum):
@@ -164,6 +166,16 @@ class Rehearsed(PlanModel):
     # These are the steps that the rehearsal and its rollback took.
     steps: list[str]
     rollback: list[str]
+    rollback_seconds: int | None = None
+
+
+class PinnedCheck(PlanModel):
+    """One of the team's own checks. Its arguments may hold a token, so they stay in the pinned Upgrade file."""
+
+    name: str
+    program: str
+    # By name, these are the digests of the files that its command names.
+    pins: dict[str, str]
 
 
 class RulesText(PlanModel):
@@ -213,6 +225,8 @@ class Plan(PlanModel):
     created: datetime
     cluster: ClusterIdentity
     window: Window | None = None
+    ticket: str | None = None
+    approvals: ApprovalPolicy | None = None
     signers: Annotated[list[str], Field(min_length=1)]
     owners: Owners
     shares: list[OwnerScope]
@@ -226,6 +240,9 @@ class Plan(PlanModel):
     severities: dict[str, str] = {}
     git: list[str] = []
     waves: Waves
+    own_checks: list[PinnedCheck] | None = None
+    # So many objects were reconciled when the plan was made.
+    ready: int | None = None
     reconciled: dict[str, str] = {}
     conversion: RulesText | None = None
     # The path is relative to the plan. The file is read again only for what is pinned.

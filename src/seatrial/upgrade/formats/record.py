@@ -10,6 +10,7 @@ import fcntl
 import hashlib
 import os
 import socket
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -28,6 +29,8 @@ from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.upgrade.formats.plan import Plan, decode_plan
 
 FORMAT = 1
+# A run holds the Lease of this namespace and name.
+LEASE = ("kube-system", "seatrial-upgrade")
 INDEX, PLAN, ALLOWED_SIGNERS, REVOKED_KEYS = "record.json", "plan.json", "allowed_signers", "revoked_keys"
 # It holds, by key, the whole of each CRD that the plan holds only in part.
 WHOLE_CRDS = "state-crds.json"
@@ -66,6 +69,9 @@ class Record:
     def require_unused(folder: Path) -> None:
         if folder.exists() and not (folder / _BEGUN).exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(str(folder), None, "holds something other than a record; name a new or empty folder")
+        nearest = next(one for one in (folder.absolute(), *folder.absolute().parents) if one.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise InputError(str(folder), None, f"cannot be made, since this user may not write in {nearest}")
 
     @classmethod
     def create(cls, folder: Path, files: Mapping[str, bytes]) -> "Record":
@@ -96,6 +102,12 @@ class Record:
         if turns and turns[-1] == "rollback":
             return RunStatus.PARTLY_ROLLED_BACK
         return RunStatus.APPLIED if journal.find("applied") else RunStatus.PARTLY_APPLIED
+
+    @property
+    def approved_at(self) -> datetime | None:
+        """Returns when the first run judged the signatures. One that expires later does not stop a resumed run."""
+        first = next(iter(self.journal.events), None)
+        return datetime.fromisoformat(first.get("approvedAt") or first["time"]) if first else None
 
     def state(self, hop: int) -> Json | None:
         """Returns the CRDs and the operator as they were when that hop began."""
@@ -132,8 +144,8 @@ class Journal:
 
     def add(self, event: str, **details: Any) -> None:
         """Returns once the line is on disk."""
-        time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        entry = {"previous": self._digests[-1], "time": time, "event": event} | details
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        entry = {"previous": self._digests[-1], "time": now, "event": event} | details
         line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
         if not self.events:
             self._write_head()
@@ -196,14 +208,34 @@ def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UpgradeStoppedError(IN_PROGRESS.finding(f"Another run has {folder} open.")) from None
+        if not _try_lock(descriptor, fcntl.LOCK_EX):
+            # `is_locked` holds the lock for an instant.
+            time.sleep(0.2)
+            if not _try_lock(descriptor, fcntl.LOCK_EX):
+                raise UpgradeStoppedError(IN_PROGRESS.finding(f"Another run has {folder} open."))
         folder.chmod(0o700)
         yield
     finally:
         os.close(descriptor)
+
+
+def is_locked(folder: Path) -> bool:
+    """Says whether a run has the record open. The kernel ends that with the process."""
+    if not folder.is_dir():
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        return not _try_lock(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def lease_identity(folder: Path) -> str:

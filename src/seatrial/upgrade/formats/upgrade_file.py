@@ -59,6 +59,7 @@ WrittenSource = str | dict[str, Any]
 
 class ResourceOwners(Strict):
     label: Words | None = None
+    namespace_label: Words | None = Field(default=None, description="For an object that lacks the label.")
     default: Principal | None = None
 
 
@@ -79,6 +80,17 @@ class Window(Strict):
         if self.end <= self.start:
             raise ValueError("the window ends before it starts")
         return self
+
+
+class ApprovalPolicy(Strict):
+    distinct: StrictBool = Field(default=False, description="Each signer needs a key of their own.")
+    valid_for: Duration | None = Field(default=None, description="A signature expires after this time.")
+
+
+class Check(Strict):
+    name: Words
+    command: list[str] = Field(min_length=1)
+    timeout: Duration = "5m"
 
 
 class Waves(Strict):
@@ -135,6 +147,11 @@ class Spec(Strict):
     bridge: StrictBool = False
     owners: Owners
     approvers: list[Principal] = []
+    approvals: ApprovalPolicy | None = None
+    ticket: Words | None = None
+    checks: list[Check] = Field(
+        default=[], description="Commands that must pass before the change and after each wave."
+    )
     window: Window | None = None
     waves: Waves = Waves()
     reconciled: dict[str, Expression] = Field(default={}, description="By kind, a CEL expression on self.")

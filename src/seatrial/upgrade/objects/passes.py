@@ -29,8 +29,15 @@ class Transform(Protocol):
 
 
 class Passes:
-    def __init__(self, client: Client, transform: Transform, limits: Limits, progress: Progress) -> None:
-        self.transform, self._limits, self._progress = transform, limits, progress
+    def __init__(
+        self,
+        client: Client,
+        transform: Transform,
+        limits: Limits,
+        progress: Progress,
+        after_visit: Callable[[ObjectEditor], None] = lambda _: None,
+    ) -> None:
+        self.transform, self._limits, self._progress, self._after_visit = transform, limits, progress, after_visit
         self.collection = collection_of(client, transform.crd)
         # By uid, this is the resourceVersion at which the object was left.
         self._left: dict[str, str] = {}
@@ -73,6 +80,8 @@ class Passes:
                     raise
                 failures.extend(error.findings)
                 return False
+            finally:
+                self._after_visit(editor)
 
         def record(state: ObjectState, result: bool | Missed) -> None:
             self._progress.advance()

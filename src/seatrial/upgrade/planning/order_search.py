@@ -3,6 +3,7 @@
 The steps are run by the very code of `apply` and `rollback`.
 """
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +26,7 @@ from seatrial.upgrade.execution.run import APPLY, ROLLBACK, Run, RunOptions, obj
 from seatrial.upgrade.formats.object_log import SNAPSHOT_SECTION, ObjectLog
 from seatrial.upgrade.formats.plan import Hop, Order, Outcome, Plan, Rehearsed
 from seatrial.upgrade.formats.record import Record
+from seatrial.upgrade.planning.durations import StepSeconds, seconds_of_steps, with_seconds
 from seatrial.upgrade.planning.matrix import MatrixBuilder, unverified_matrix
 from seatrial.upgrade.planning.steps import compatibility_of, orders_for, why_no_order, with_steps
 
@@ -32,6 +34,12 @@ from seatrial.upgrade.planning.steps import compatibility_of, orders_for, why_no
 OPERATOR, STEPS = "operator", "rehearsal"
 _NAME_A_WEBHOOK = "Name a running webhook with --conversion-webhook URL, or rehearse in a cluster."
 _LONGEST_SOAK = 2
+
+
+@dataclass(frozen=True)
+class _Success:
+    rehearsed: Rehearsed
+    seconds: StepSeconds
 
 
 @dataclass(frozen=True)
@@ -110,19 +118,19 @@ class OrderSearch:
             probe.progress.note(f"Rehearsing the whole upgrade and its rollback: {', '.join(chosen)}.")
             runnable = self._runnable_part(plan, probe.runner)
             result = await _rehearse_steps(probe, runnable, self.states[0])
-            if isinstance(result, Rehearsed):
+            if isinstance(result, _Success):
                 break
             order = orders[result.hop].pop(0)
             failed += [_order_failed(result, order), *(replace(one, variant=order) for one in result.findings)]
             if not (orders[result.hop] and probe.runner.runs_operator):
                 self.findings += failed
                 return False
-        self.plan = plan.model_copy(update={"rehearsal": result})
+        self.plan = with_seconds(plan, result.seconds).model_copy(update={"rehearsal": result.rehearsed})
         self.findings += [replace(one, severity=Severity.INFO) for one in failed if one.rule == NO_ORDER.name]
         for subject in _changed_crds(runnable.hops):
             self.ledger.close(STEPS, subject)
         for index, hop in enumerate(hops):
-            if result.ran_operator and hop.compatibility != "unverified":
+            if result.rehearsed.ran_operator and hop.compatibility != "unverified":
                 self.ledger.close(OPERATOR, index)
         return True
 
@@ -171,7 +179,7 @@ def _order_failed(failure: _StepFailure, order: Order) -> Finding:
     return NO_ORDER.finding(message, variant=f"{failure.hop} {order}")
 
 
-async def _rehearse_steps(probe: OperatorProbe, plan: Plan, state: ClusterSnapshot) -> Rehearsed | _StepFailure:
+async def _rehearse_steps(probe: OperatorProbe, plan: Plan, state: ClusterSnapshot) -> _Success | _StepFailure:
     """Takes a copy of the cluster through the whole plan, and back."""
     runner = probe.runner
     first_keys = {route.crd: route.old for route in plan.hops[0].routes if route.old}
@@ -198,13 +206,15 @@ async def _rehearse_steps(probe: OperatorProbe, plan: Plan, state: ClusterSnapsh
         findings = await probe.run_steps(replace(state, crds={name: state.crds[name] for name in first_keys}), steps)
         journalled = record.journal.find("step")
         if not findings:
-            return Rehearsed(
+            rehearsed = Rehearsed(
                 place=runner.place,
                 ran_operator=runner.runs_operator,
                 objects=object_log.count(SNAPSHOT_SECTION),
                 steps=[step["text"] for step in journalled if step["phase"] == APPLY],
                 rollback=[step["text"] for step in journalled if step["phase"] == ROLLBACK],
+                rollback_seconds=math.ceil(sum(seconds_of_steps(record.journal, ROLLBACK).values())),
             )
+            return _Success(rehearsed, seconds_of_steps(record.journal, APPLY))
     if not journalled:
         return _StepFailure(0, "Take the snapshot." if has_begun else "Mirror the cluster.", findings)
     last = journalled[-1]

@@ -1,23 +1,21 @@
 """A plan, as those who sign it see it."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from seatrial.model.document import Json, as_dict
 from seatrial.model.install_plan import InstallPlan
 from seatrial.model.rules.upgrade import REHEARSAL_UNVERIFIED
-from seatrial.model.text import join_names, pluralize
-from seatrial.output.pages import Block, Items, Quote, Section, Table
+from seatrial.model.text import format_time, join_names, pluralize
+from seatrial.output.pages import Block, Grid, Items, Quote, Section, Table
 from seatrial.upgrade.formats.plan import Cell, Hop, OwnerScope, Plan
+from seatrial.upgrade.reports import expectations
 
 OWNERS, FINDINGS, MATRIX, STEPS, ROLLBACK_TEST = "Owners", "Findings", "Compatibility", "Steps", "Rollback test"
-EXCEPTIONS, NOT_CHECKED, SCOPE = "Exceptions", "Not checked", "Scope"
-_ORDERS = {
-    "operator-first": "the operator first, then the objects",
-    "objects-first": "the objects first, then the operator",
-    "operator-stopped": "the operator is stopped while the objects move",
-    "no-operator": "the release has no operator",
-}
+EXCEPTIONS, SCOPE = "Exceptions", "Scope"
+OBJECTS = "Objects in the plan"
+# In a document, a finding names so many objects. The plan's own file has them all.
+_MOST_SUBJECTS = 50
 
 
 def title(plan: Plan) -> str:
@@ -65,7 +63,7 @@ def accepted_risks(plan: Plan) -> str:
 
 def summary_of(plan: Plan) -> Json:
     """Returns what JSON output says of a plan. The plan's own file has the rest."""
-    keys = {"name", "cluster", "window", "signers", "rehearsal", "checks", "unverified", "git"}
+    keys = {"name", "cluster", "window", "ticket", "signers", "rehearsal", "checks", "unverified", "git"}
     data = plan.model_dump(mode="json", by_alias=True, exclude_none=True, include=keys)
     parts = {"release", "from_version", "version", "matrix", "compatibility", "order", "steps"}
     hops = [
@@ -82,26 +80,60 @@ def summary_of(plan: Plan) -> Json:
     }
 
 
-def scope(plan: Plan) -> Section:
-    window = f"{plan.window.start.isoformat()} to {plan.window.end.isoformat()}" if plan.window else "any time"
+def body(plan: Plan) -> list[Section]:
+    """Returns the sections that follow the first page of a report."""
+    return [
+        steps(plan),
+        matrix(plan),
+        owners(plan, 10),
+        findings(plan.findings, most=_MOST_SUBJECTS),
+        exceptions(plan, _MOST_SUBJECTS),
+        git(plan),
+    ]
+
+
+def appendix(plan: Plan) -> list[Section]:
+    blocks: list[Block] = []
+    for share in (one for one in plan.shares if one.objects):
+        blocks += [f"Owned by {share.owner}:", object_names(share.objects)]
+    return [rollback_test(plan), Section(OBJECTS, blocks)]
+
+
+def object_names(keys: Mapping[str, Sequence[str]]) -> Table:
+    """`keys` are by CRD. One row for each namespace keeps thousands of names on a few pages."""
+    names = defaultdict(list)
+    for crd, own in keys.items():
+        for namespace, _, name in (key.rpartition("/") for key in own):
+            names[crd, namespace].append(name)
+    return Table(["CRD", "Namespace", "Names"], [[*place, ", ".join(own)] for place, own in sorted(names.items())])
+
+
+def scope(plan: Plan, digest: str) -> Section:
     lines = [
+        f"Plan: {digest}, made on {format_time(plan.created)}",
         f"Upgrade: {plan.name}, to {' and then '.join(hop.release for hop in plan.hops)}",
         f"Cluster: {plan.cluster.context} (Kubernetes {plan.cluster.kubernetes}, kube-system {plan.cluster.uid})",
-        f"Planned: {plan.created.isoformat()}",
-        f"Window: {window}",
     ]
     if plan.conversion:
         lines.append(f"Rules: {plan.conversion.file}, embedded")
     for hop in plan.hops:
         if hop.operator:
             lines += [f"Pinned: {name} of {hop.release}, {digest}" for name, digest in hop.operator.pins.items()]
+    for check in plan.own_checks or ():
+        lines.append(f"Check: {check.name}, which runs {check.program}")
+        lines += [f"Pinned: {name} of the check {check.name}, {digest}" for name, digest in check.pins.items()]
     return Section(SCOPE, [Items(lines)])
 
 
 def owners(plan: Plan, most: int) -> Section:
     kind = f"A coordinated migration, with {len(plan.shares)} owners." if plan.is_coordinated else "One owner."
-    rows = [[share.owner, "; ".join(_owned(share, most))] for share in plan.shares]
-    return Section(OWNERS, [f"{kind} To be signed by: {', '.join(plan.signers)}.", Table(["Owner", "Owns"], rows)])
+    rows = [[one.owner, owned(plan, one, most), " ".join(tasks_of(plan, one.owner))] for one in plan.shares]
+    signers = join_names(plan.signers, len(plan.signers))
+    return Section(OWNERS, [f"{kind} To be signed by: {signers}.", Table(["Owner", "Owns", "Must do"], rows)])
+
+
+def tasks_of(plan: Plan, owner: str) -> list[str]:
+    return []
 
 
 def matrix(plan: Plan) -> Section:
@@ -109,10 +141,16 @@ def matrix(plan: Plan) -> Section:
 
 
 def steps(plan: Plan) -> Section:
-    blocks: list[Block] = []
-    for hop in (hop for hop in plan.hops if hop.steps):
-        blocks.append(f"To {hop.release}, {hop.order}: {_ORDERS[hop.order]}.")
-        blocks.append(Items([step.text for step in hop.steps], True))
+    hops = [hop for hop in plan.hops if hop.steps]
+    if not hops:
+        return Section(STEPS)
+    blocks: list[Block] = [f"To {hop.release}, {hop.order}. {expectations.why_this_order(hop)}" for hop in hops]
+    blocks += [expectations.timeline(plan), *expectations.about_time(plan), *expectations.about_waves(plan)]
+    blocks.append(expectations.easy_way_back(plan))
+    if plan.own_checks:
+        names = join_names(f"{check.name} ({check.program})" for check in plan.own_checks)
+        blocks.append(f"These checks must pass before the change, after each wave and at the end: {names}.")
+    for hop in hops:
         if hop.operator:
             blocks += _deletions(hop.operator)
     given_up = [
@@ -139,8 +177,13 @@ def _deletions(install_plan: InstallPlan) -> Iterator[Block]:
 
 
 def rollback_test(plan: Plan) -> Section:
+    steps = [Items(plan.rehearsal.rollback, True)] if plan.rehearsal else []
+    return Section(ROLLBACK_TEST, [about_rollback_test(plan), *steps])
+
+
+def about_rollback_test(plan: Plan) -> str:
     if not (done := plan.rehearsal):
-        return Section(ROLLBACK_TEST)
+        return "The rollback was not tested."
     place = "a disposable cluster" if done.place == "cluster" else "the sandbox"
     operator = "with the real operators" if done.ran_operator else "with no operator"
     if not done.objects:
@@ -153,7 +196,7 @@ def rollback_test(plan: Plan) -> Section:
             text += " Their values came back, but part of the upgrade was left out."
         else:
             text += " Every value came back."
-    return Section(ROLLBACK_TEST, [text, Items(done.rollback, True)])
+    return text
 
 
 def findings(found: Iterable[Json], title: str = FINDINGS, most: int = 5) -> Section:
@@ -179,10 +222,6 @@ def not_checked(plan: Plan) -> list[str]:
     return [part for part in plan.unverified if not any(part in message for message in said)]
 
 
-def omissions(parts: list[str]) -> Section:
-    return Section(NOT_CHECKED, [Items(parts)] if parts else [])
-
-
 def git(plan: Plan) -> Section:
     return Section("Changes for git", [Items(plan.git, True)] if plan.git else [])
 
@@ -195,13 +234,12 @@ def subject_of(finding: Json) -> str:
     return " ".join(filter(None, [name, finding.get("path")]))
 
 
-def _owned(share: OwnerScope, most: int) -> Iterator[str]:
-    if share.operator:
-        yield "the operator"
-    if share.crds:
-        yield "the schema"
+def owned(plan: Plan, share: OwnerScope, most: int) -> str:
+    parts = [name for name, is_owned in (("the operator", share.operator), ("the schema", share.crds)) if is_owned]
+    kinds = {route.crd: plan.crd(route.old).kind for route in plan.hops[0].routes if route.old}
     for crd, keys in share.objects.items():
-        yield f"{len(keys):,} {crd} ({join_names(keys, most)})"
+        parts.append(f"{pluralize(len(keys), f'{kinds.get(crd, crd)} object')} ({join_names(keys, most)})")
+    return join_names(parts, most + 2)
 
 
 def _matrix(hop: Hop) -> Iterator[Block]:
@@ -214,7 +252,7 @@ def _matrix(hop: Hop) -> Iterator[Block]:
     rows = [
         [f"{side} operator", *(cells[side, objects].result for objects in ("old", "new"))] for side in ("old", "new")
     ]
-    yield Table(["", "old objects", "new objects"], rows)
+    yield Grid(["", "old objects", "new objects"], rows)
     yield from dict.fromkeys(cell.detail for cell in hop.matrix if cell.result == "unverified")
     for cell in (cell for cell in hop.matrix if cell.result == "failed"):
         first = next((f" {name}: {why}" for name, why in cell.failures.items()), "")

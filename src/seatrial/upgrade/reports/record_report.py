@@ -3,8 +3,9 @@
 It says which piece of evidence supports which control. Whether a control is met is for an assessor to say.
 """
 
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,16 +15,20 @@ from seatrial.model.errors import InputError
 from seatrial.model.findings import Coverage, Finding, Gate, Report, Severity
 from seatrial.model.rules.upgrade import APPROVAL_MISSING, ROLLED_BACK, SIGNERS_UNVERIFIED, STEP_FAILED
 from seatrial.model.stopped import UpgradeStoppedError
-from seatrial.model.text import pluralize
-from seatrial.output.pages import Items, Page, Section, Table
+from seatrial.model.text import format_time, join_names, pluralize
+from seatrial.output.pages import Answer, Items, Page, Section, Table, Tone
+from seatrial.upgrade.consent import Consent, consent_to
 from seatrial.upgrade.formats import record as records
 from seatrial.upgrade.formats.plan import Plan
 from seatrial.upgrade.formats.record import Record, RunStatus
-from seatrial.upgrade.formats.signatures import Approval, Trust, approvals
-from seatrial.upgrade.reports import plan_report, run_report
+from seatrial.upgrade.formats.signatures import Trust, approvals, read_signatures
+from seatrial.upgrade.reports import plan_report, run_report, summary
+from seatrial.upgrade.reports.comparison import Comparison
 from seatrial.upgrade.reports.plan_report import EXCEPTIONS, FINDINGS, MATRIX, OWNERS, ROLLBACK_TEST, SCOPE, STEPS
+from seatrial.upgrade.reports.run_status import RunState, time_of
+from seatrial.upgrade.reports.signing_report import APPROVALS, approvals_json, approvals_section, who_signed
 
-APPROVALS, TIMELINE, BASELINE, PROBLEMS = "Approvals", "Timeline", "Baseline", "Problems during the run"
+TIMELINE, BASELINE, PROBLEMS = "Timeline", "Baseline", "Problems during the run"
 DISCLAIMER = "This is evidence that supports the controls. It is no claim of compliance."
 
 
@@ -57,7 +62,7 @@ CONTROLS = (
 )
 
 
-_ALL = 10_000
+_MOST_SUBJECTS = 200
 _SIGNERS = "signers"
 _OWN_LIST = "The signatures were checked only against the record's own allowed signers, which whoever ran it chose."
 
@@ -68,7 +73,7 @@ class RecordReport:
     faults: list[Finding]
     record: Record | None = None
     plan: Plan | None = None
-    approved: dict[str, Approval] = field(default_factory=dict)
+    consent: Consent | None = None
     # This is the reader's own list. Without it, only the record's copy says whose keys count.
     allowed_signers: Path | None = None
 
@@ -88,17 +93,17 @@ class RecordReport:
             return cls(faults, record)
         revoked = folder / records.REVOKED_KEYS
         trust = Trust(allowed_signers or folder / records.ALLOWED_SIGNERS, revoked if revoked.exists() else None)
-        began = next((datetime.fromisoformat(one["time"]) for one in record.journal.events), None)
-        signatures = sorted(folder.glob("*.sig")) if trust.allowed_signers.exists() else []
+        began = record.approved_at or datetime.now(UTC)
+        files = sorted(folder.glob("*.sig")) if trust.allowed_signers.exists() else []
         content = (folder / records.PLAN).read_bytes()
-        approved = approvals(content, plan.signers, signatures, trust, began) if signatures else {}
-        missing = [signer for signer in plan.signers if signer not in approved]
+        approved = approvals(content, plan.signers, read_signatures(content, files), trust, began) if files else []
+        consent = consent_to(plan, approved, len(files), began)
         fix = "Restore the record's folder from a copy, or check the allowed signers."
         faults += [
             APPROVAL_MISSING.finding(f"The record has no valid signature by {one}.", fix=fix, variant=one)
-            for one in missing
+            for one in consent.missing
         ]
-        return cls(faults, record, plan, approved, allowed_signers)
+        return cls(faults, record, plan, consent, allowed_signers)
 
     @cached_property
     def report(self) -> Report:
@@ -123,8 +128,7 @@ class RecordReport:
 
     def to_json(self) -> Json:
         extra: Json = {"intact": not self.faults}
-        if self.record and self.plan:
-            approved, signers = self.approved, self.plan.signers
+        if self.record and self.plan and self.consent:
             extra |= plan_report.summary_of(self.plan) | {
                 "outcome": self.record.status,
                 "planDigest": self.record.plan_digest,
@@ -134,11 +138,8 @@ class RecordReport:
                 "secretCopies": self._secret_copies,
                 "planFindings": self.plan.findings,
                 "exceptions": self.plan.exceptions,
-                "approvals": [
-                    {"signer": one, "verified": one in approved}
-                    | ({"key": approved[one].key} if one in approved else {})
-                    for one in signers
-                ],
+                "approvals": approvals_json(self.plan, self.consent),
+                "earlierAttempts": _earlier(self.record),
                 "timeline": [
                     {key: value for key, value in one.items() if key != "previous"}
                     for one in self.record.journal.events
@@ -146,54 +147,68 @@ class RecordReport:
                 "controls": [one._asdict() for one in CONTROLS],
                 "disclaimer": DISCLAIMER,
             }
+            extra |= {} if self.faults else Comparison(self.record).to_json()
         return replace(self.report, extra=extra).to_json()
 
     def page(self) -> Page:
-        record, plan = self.record, self.plan
-        faults = []
+        record, plan, consent = self.record, self.plan, self.consent
+        faults = Section("Faults of this record")
         if self.faults:
-            faults.append(plan_report.findings((one.to_json() for one in self.faults), "Faults of this record"))
-        if not (record and plan):
-            return Page("Upgrade record", "The record is damaged.", "bad", faults)
+            faults = plan_report.findings((one.to_json() for one in self.faults), faults.title)
+        if not (record and plan and consent):
+            return Page("Upgrade record", "The record is damaged.", "bad", [], [faults])
+        title = f"Upgrade {self.report.title}"
+        signed = approvals_section(plan, consent, record.approved_at or datetime.now(UTC), self._trust)
+        evidence = [plan_report.scope(plan, record.plan_digest), _timeline(record), _baseline(record)]
+        if self.faults:
+            verdict = "The record cannot be trusted: see its faults."
+            return Page(title, verdict, "bad", [], [faults, signed, *plan_report.body(plan)], evidence)
+        comparison = Comparison(record)
         problems = [finding for one in record.journal.events for finding in one.get("findings", [])]
         doubts = [one.to_json() for one in self.report.findings if one.unverified]
         sections = [
-            *faults,
-            *([plan_report.findings(doubts, "Unverified", _ALL)] if doubts else []),
-            plan_report.scope(plan),
-            plan_report.owners(plan, _ALL),
-            self._approvals(record, plan),
-            plan_report.findings(plan.findings, most=_ALL),
-            plan_report.exceptions(plan, _ALL),
-            plan_report.omissions(self.report.coverage.not_checked),
-            plan_report.matrix(plan),
-            plan_report.rollback_test(plan),
-            plan_report.steps(plan),
-            _timeline(record),
-            plan_report.findings(problems, PROBLEMS, _ALL),
-            _baseline(record),
-            Section("Copies of secrets", [Items(self._secret_copies)] if self._secret_copies else []),
-            _controls(),
+            comparison.section(),
+            plan_report.findings(problems, PROBLEMS, _MOST_SUBJECTS),
+            plan_report.findings(doubts, "Unverified", _MOST_SUBJECTS) if doubts else Section("Unverified"),
+            *plan_report.body(plan),
+            signed,
         ]
-        sections = [one for one in sections if one.blocks]
-        title, status = f"Upgrade {self.report.title}", record.status.replace("-", " ").capitalize()
-        if self.faults:
-            return Page(title, "The record cannot be trusted: see its faults.", "bad", sections)
+        secrets = Section("Copies of secrets", [Items(self._secret_copies)])
+        # Where the written objects are named, naming those of the plan too would double the longest part.
+        tested, planned = plan_report.appendix(plan)
+        names = comparison.written_section() if comparison.written else planned
+        verdict, tone = self._verdict(record)
+        answers = self._answers(record, plan, consent, comparison)
+        return Page(title, verdict, tone, answers, sections, [*evidence, tested, secrets, _controls(), names])
+
+    def _verdict(self, record: Record) -> tuple[str, Tone]:
+        status, findings = record.status.replace("-", " ").capitalize(), self.report.findings
         if failures := _failure(record):
             verdict = failures[0].message
-        elif doubts:
+        elif any(one.unverified for one in findings):
             verdict = f"{status}, but not everything was verified."
         else:
-            verdict = f"{status}, with problems during the run." if self.report.findings else f"{status}."
-        notes = [
+            verdict = f"{status}, with problems during the run." if findings else f"{status}."
+        if self.report.fails(Gate.ERROR):
+            return verdict, "bad"
+        return verdict, "doubt" if findings else "good"
+
+    def _answers(self, record: Record, plan: Plan, consent: Consent, comparison: Comparison) -> list[Answer]:
+        ending = [
+            *_course(record),
             *run_report.about_operator(self.report.coverage.checks),
             *run_report.attestations(record),
-            plan_report.accepted_risks(plan),
-            f"The record is intact. Every required signature is valid against {self._trust}.",
         ]
-        if self.report.fails(Gate.ERROR):
-            return Page(title, verdict, "bad", sections, notes)
-        return Page(title, verdict, "doubt" if self.report.findings else "good", sections, notes)
+        figures = [f"{subject}: {real} (predicted: {predicted})." for subject, predicted, real in comparison.figures()]
+        doubts = summary.causes(one.to_json() for one in run_report.ledger_of(record).findings())
+        doubts += [f"Not checked: {part}." for part in run_report.not_checked(record)]
+        trust = f"The record is intact. Every required signature is valid against {self._trust}."
+        return [
+            Answer("How did it end?", ending),
+            Answer("Did it go as predicted?", [*figures, *comparison.about_late_objects()]),
+            *summary.answers(plan, is_past=True, also_unverified=doubts),
+            Answer(summary.SIGNED, [*who_signed(plan, consent), trust]),
+        ]
 
     @cached_property
     def _secret_copies(self) -> list[str]:
@@ -208,11 +223,29 @@ class RecordReport:
             return f"the allowed signers in {self.allowed_signers}"
         return "the record's own allowed signers, which are unverified: pass yours with --allowed-signers"
 
-    def _approvals(self, record: Record, plan: Plan) -> Section:
-        approved = self.approved
-        rows = [[one, "valid", approved[one].key] if one in approved else [one, "missing", ""] for one in plan.signers]
-        basis = Items([f"Plan: {record.plan_digest}", f"Checked against {self._trust}."])
-        return Section(APPROVALS, [basis, Table(["Signer", "Signature", "Key"], rows)])
+
+def _earlier(record: Record) -> list[Json]:
+    return next((one["earlier"] for one in record.journal.find("run") if "earlier" in one), [])
+
+
+def _course(record: Record) -> Iterator[str]:
+    """Says who ran it and when, why it stopped, and what came before."""
+    journal, state = record.journal, RunState(record)
+    if runs := journal.find("run"):
+        who = runs[0]["user"] or "An unknown user"
+        last = format_time(time_of(journal.events[-1]))
+        yield f"{who} began it on {format_time(time_of(runs[0]))}. Its last entry is from {last}."
+    if state.cause:
+        yield f"The cause: {state.cause}"
+    yield from state.warnings()
+    if resumed := sum("arguments" in one for one in runs[1:]):
+        yield f"It was interrupted, and resumed {pluralize(resumed, 'time')}."
+    if passed := journal.find("checks-passed"):
+        yield f"The checks {join_names(passed[-1]['names'])} passed, last at the stage {passed[-1]['stage']}."
+    for one in _earlier(record)[-3:]:
+        cause = f": {one['cause']}" if one["cause"] else "."
+        outcome = one["outcome"].replace("-", " ")
+        yield f"An earlier attempt, on {format_time(time_of(one))} in {one['record']}, ended as {outcome}{cause}"
 
 
 def _timeline(record: Record) -> Section:
@@ -272,6 +305,8 @@ def _event_text(event: Json) -> str:
         case "rollback":
             discarding = ", discarding edits" if event["discardsEdits"] else ""
             return f"The rollback began ({event['reason']}){discarding}."
+        case "checks-passed":
+            return f"The checks passed: {join_names(event['names'])}."
         case "applied":
             return "Applied."
         case "rolled-back":

@@ -1,0 +1,128 @@
+"""Asks the cluster whether this user may make each request of a plan and of its rollback, before the first is made."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, replace
+
+from seatrial.kube.client import Client
+from seatrial.kube.lease import LEASES
+from seatrial.kube.objects import ObjectClient
+from seatrial.kube.resources import CRDS
+from seatrial.model.document import ObjectRef, split_api_version
+from seatrial.model.findings import Finding
+from seatrial.model.install_plan import InstallPlan
+from seatrial.model.rules.upgrade import RIGHT_MISSING
+from seatrial.model.text import join_names
+from seatrial.upgrade.formats.plan import CrdPlan, Hop, Order, Plan
+from seatrial.upgrade.formats.record import LEASE
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+@dataclass(frozen=True)
+class _Access:
+    """The fields are those of Kubernetes' ResourceAttributes. An empty namespace or name stands for all."""
+
+    verb: str
+    group: str
+    resource: str
+    subresource: str = ""
+    namespace: str = ""
+    name: str = ""
+
+    @property
+    def subject(self) -> str:
+        resource = ".".join(filter(None, [self.resource, self.group]))
+        return "/".join(filter(None, [resource, self.subresource]))
+
+
+async def missing_rights(client: Client, plan: Plan) -> list[Finding]:
+    """Gives one finding for each resource."""
+    refused: dict[str, list[_Access]] = defaultdict(list)
+    for access in dict.fromkeys([one async for one in _accesses(ObjectClient(client), plan)]):
+        if not await _is_allowed(client, access):
+            narrower = _in_each_namespace(access, plan)
+            own = [one for one in narrower if not await _is_allowed(client, one)]
+            refused[access.subject] += own if len(own) < len(narrower) else [access]
+    return [_finding(subject, accesses) for subject, accesses in refused.items() if accesses]
+
+
+async def _is_allowed(client: Client, access: _Access) -> bool:
+    review = {"spec": {"resourceAttributes": vars(access)}}
+    reply = await client.request("POST", _REVIEWS, review, idempotent=True)
+    return bool(reply.require("ask what this user may do")["status"]["allowed"])
+
+
+def _in_each_namespace(access: _Access, plan: Plan) -> list[_Access]:
+    """Objects are listed for the whole cluster. But to write them, a role in each of their namespaces is enough."""
+    if access.verb == "list":
+        return []
+    name = f"{access.resource}.{access.group}"
+    keys = (key for share in plan.shares for key in share.objects.get(name, ()) if "/" in key)
+    return [replace(access, namespace=one) for one in sorted({key.partition("/")[0] for key in keys})]
+
+
+def _finding(subject: str, accesses: list[_Access]) -> Finding:
+    verbs = ", ".join(dict.fromkeys(one.verb for one in accesses))
+    names = join_names(dict.fromkeys(one.name for one in accesses if one.name), 3)
+    namespaces = join_names(dict.fromkeys(one.namespace for one in accesses if one.namespace), 3)
+    message = f"This user may not {verbs} {subject}"
+    message += f" ({names})" if names else ""
+    message += f" in {namespaces}." if namespaces else "."
+    return RIGHT_MISSING.finding(message, variant=subject)
+
+
+async def _accesses(objects: ObjectClient, plan: Plan) -> AsyncIterator[_Access]:
+    namespace, name = LEASE
+    yield _Access("create", LEASES.group, LEASES.plural, namespace=namespace)
+    for verb in ("get", "update"):
+        yield _Access(verb, LEASES.group, LEASES.plural, namespace=namespace, name=name)
+    for hop in plan.hops:
+        for route in hop.routes:
+            for access in _of_route(route, plan):
+                yield access
+        if hop.operator:
+            async for access in _of_operator(objects, hop, hop.operator):
+                yield access
+
+
+def _of_route(route: CrdPlan, plan: Plan) -> Iterator[_Access]:
+    definition = _Access("get", CRDS.group, CRDS.plural, name=route.crd)
+    yield definition
+    if route.changes_crd:
+        verbs = ("update", "patch") if route.old else ("create", "patch", "delete")
+        yield from (replace(definition, verb=verb) for verb in verbs)
+    plural, _, group = route.crd.partition(".")
+    yield _Access("list", group, plural)
+    if route.copies_to:
+        plural, _, group = route.copies_to.partition(".")
+        yield from (_Access(verb, group, plural) for verb in ("get", "create", "patch", "delete"))
+    elif route.moves or route.migrates_first:
+        yield replace(definition, verb="patch", subresource="status")
+        yield from (_Access(verb, group, plural) for verb in ("get", "patch"))
+        if any(field.startswith("status") for field in route.fields):
+            crd = plan.crd(route.while_moving)
+            if "status" in crd.subresources(crd.reading_version):
+                yield _Access("patch", group, plural, "status")
+
+
+async def _of_operator(objects: ObjectClient, hop: Hop, install_plan: InstallPlan) -> AsyncIterator[_Access]:
+    needs: list[tuple[ObjectRef, tuple[str, ...]]] = [(ref, ("get",)) for ref in install_plan.workloads]
+    if hop.order is Order.STOPPED:
+        needs += [(ref, ("patch",)) for ref in install_plan.workloads]
+    if install_plan.by in ("helm", "manifests"):
+        needs += [(ref, ("get", "delete", "create")) for ref in install_plan.removes]
+        needs += [(ref, ("create", "delete")) for ref in install_plan.hooks or ()]
+        for ref in install_plan.writes:
+            path = await objects.path(ref)
+            is_new = path is None or (await objects.client.request("GET", path)).status == 404
+            needs.append((ref, ("get", "create", "delete") if is_new else ("get", "patch")))
+    for ref, verbs in needs:
+        # A kind that an earlier step brings is not known yet.
+        if served := await objects.served(ref.api_version, ref.kind):
+            group, namespace = split_api_version(ref.api_version)[0], ref.namespace or ""
+            for verb in verbs:
+                yield _Access(verb, group, served["name"], namespace=namespace, name=ref.name or "")
+    if install_plan.by == "helm":
+        for verb in ("list", "create", "update"):
+            yield _Access(verb, "", "secrets", namespace=install_plan.storage_namespace or install_plan.namespace)
