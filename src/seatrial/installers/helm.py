@@ -266,7 +266,7 @@ class HelmCli:
         command = HelmCommand(
             verb,
             [f"--namespace={plan.namespace}", f"--timeout={timeout:.0f}s", *flags],
-            [plan.release, str(revision)] if revision else [plan.release],
+            [str(one) for one in (plan.release, revision) if one],
             Path(chart.target) if chart else None,
             chart.values if chart else ChartValues(),
             self.target,

@@ -85,8 +85,8 @@ async def open_release_sandbox(
     With `calls_webhooks`, a write that an admission webhook matches fails until `egress` has a route to that webhook.
     """
     ranges = service_ranges(cluster_ips)
-    # The ServiceAccount plugin refuses a pod until a controller has made its account.
-    disabled = ["ServiceAccount"] if calls_webhooks else ["ServiceAccount", *_WEBHOOK_PLUGINS]
+    # These would refuse an object until its Namespace is there, and a pod until a controller has made its account.
+    disabled = ["NamespaceLifecycle", "ServiceAccount", *(() if calls_webhooks else _WEBHOOK_PLUGINS)]
     flags = [
         *_FLAGS,
         f"--disable-admission-plugins={','.join(disabled)}",

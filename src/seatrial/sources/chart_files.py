@@ -79,7 +79,10 @@ def refers_outside(schema: bytes) -> bool:
 
 
 def chart_files(chart: Path, containing: str = "") -> Iterator[tuple[PurePosixPath, bytes | None]]:
-    """Yields each file whose path has `containing`, also in packed subcharts. A damaged archive has no content."""
+    """Yields each file whose path has `containing`, as if each archive were a folder.
+
+    A damaged archive is yielded itself, with no content.
+    """
     return _Reader(chart, containing).files()
 
 
@@ -95,7 +98,7 @@ class _Reader:
                 self._read_helmignore()
                 yield from self._folder(self._root, PurePosixPath())
             elif self._root.is_file():
-                yield from self._archive(PurePosixPath(self._chart.name), self._read(self._root), 0)
+                yield from self._archive(PurePosixPath(), self._read(self._root), 0)
             elif self._root.exists():
                 raise UnsafeChartError(f"{self._chart} is neither a chart's folder nor its archive")
         except OSError as error:
@@ -150,8 +153,9 @@ class _Reader:
             for member, content in archive_files(unpacked):
                 self._count_file()
                 # Helm also takes a backslash as a separator.
-                inner = PurePosixPath(member.replace("\\", "/"))
-                if _is_subchart(inner):
+                below_top = member.replace("\\", "/").partition("/")[2]
+                inner = name / below_top.lstrip("/")
+                if _is_subchart(PurePosixPath(below_top)):
                     yield from self._archive(inner, content, depth + 1)
                 elif self._containing in str(inner):
                     yield inner, content

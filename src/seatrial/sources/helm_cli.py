@@ -141,9 +141,17 @@ class _Running:
         has_ended, timeout = self._process.poll() is not None, self._command.timeout
         if max(self._out.stat().st_size, self._log.stat().st_size) > limits.FILE_BYTES:
             raise self._past(f"{limits.FILE_BYTES // limits.MIB} MiB of output")
+        # The kernel's limit lets one allocation of any size through, since Go has reserved the addresses before.
+        if not has_ended and self._command.chart and self._resident_bytes() > MEMORY_BYTES:
+            raise self._past(f"{MEMORY_BYTES // limits.MIB} MiB of memory")
         if not has_ended and timeout and time.monotonic() - self._started > timeout:
             raise self._past(f"{timeout:.0f} s")
         return has_ended
+
+    def _resident_bytes(self) -> int:
+        if sys.platform != "linux":
+            return 0
+        return int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]) * resource.getpagesize()
 
     def output(self) -> bytes:
         if self._process.returncode == 0:
