@@ -119,9 +119,9 @@ def is_etcd_failure(message: str) -> bool:
     return bool(_ETCD_FAILURE.search(message))
 
 
-def blames_conversion_settings(message: str) -> bool:
-    """Says whether the refusal of a CRD is about how its objects are converted."""
-    return "spec.conversion" in message
+def is_policy_misconfigured(message: str) -> bool:
+    """Says whether an admission policy denied a request only because it cannot find its parameters."""
+    return "failed to configure policy" in message or "failed to configure binding" in message
 
 
 def skipped_cel_rules(message: str) -> bool:

@@ -116,6 +116,8 @@ class Release:
     summary: SourceSummary = field(default_factory=SourceSummary)
     # How a rehearsal installs it. Without this, only its CRDs are tried.
     install: Install | None = None
+    # Its installer is known not to use client-side apply, which takes no large CRD.
+    applies_on_server: bool = False
 
     @property
     def groups(self) -> tuple[str, ...]:

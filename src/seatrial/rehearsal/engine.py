@@ -21,6 +21,7 @@ from seatrial.validation.checked_object import Grouping, Occurrence
 from seatrial.validation.crd_check import ConversionCheck, CrdCheck
 from seatrial.validation.crd_upgrade import CrdUpgrade
 from seatrial.validation.findings import counted_findings, crd_findings, uncounted_findings
+from seatrial.validation.written_crd import check_written_crds, too_large_to_apply
 
 if TYPE_CHECKING:
     from seatrial.conversion.rules import Rules
@@ -50,10 +51,12 @@ async def rehearse(scenario: Scenario, options: RehearsalOptions, progress: Prog
         compared = compare_releases(scenario.before, scenario.after)
         differences = [one for one in compared if one.finding.rule not in _GUESSED_RULES]
         crd_checks, objects = await _validate(sandbox, scenario, differences, ledger, options, progress)
+        findings = await check_written_crds([crd_check.upgrade for crd_check in crd_checks])
         version = await sandbox.version()
         for finding in await sandbox.substitution():
             ledger.open("kubernetesVersion", version, finding)
-    findings = list(crd_findings(crd_checks))
+    findings += crd_findings(crd_checks)
+    findings += (finding for change in scenario.changes for finding in too_large_to_apply(change.old, change.new))
     if state.objects is None:
         findings += uncounted_findings(differences)
     else:

@@ -151,7 +151,6 @@ class CrdCheck:
             await for_each(pending, before)
             await upgrade.install_new(self.receives_converted or any(one.needs_full_check for one in pending))
             await for_each(pending, after)
-        await upgrade.try_conversion_settings()
 
     def finish(self, checked: CheckedObject, issues: list[ObjectIssue]) -> None:
         """Takes all the issues of an object, and closes it in the ledger unless one of them is unverified."""

@@ -6,11 +6,10 @@ from functools import cached_property
 
 import orjson
 
-from seatrial.kube import server_errors
 from seatrial.kube.causes import Cause, PublicText, causes
 from seatrial.kube.response import Response
 from seatrial.model.crd import Crd
-from seatrial.model.document import Json, as_dict, copy
+from seatrial.model.document import Json
 from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.managed_fields import version_of
 from seatrial.sandbox.session import LARGEST_WRITE, SandboxSession
@@ -84,18 +83,6 @@ class CrdUpgrade:
         self.outcome = CrdUpdateResult.INSTALLED_AFRESH
         if is_needed:
             await restore_crd(self.sandbox, fresh)
-
-    async def try_conversion_settings(self) -> None:
-        """The sandbox's copy has settings of its own, so the real ones get a dry run, which calls no webhook."""
-        if self.refusal or not self.new or self.new.conversion in ({}, self.old and self.old.conversion):
-            return
-        conversion = copy(self.new.conversion)
-        # The CA bundle in a file is a placeholder for the one that a cluster injects.
-        as_dict(as_dict(conversion.get("webhook")).get("clientConfig")).pop("caBundle", None)
-        crd = sandbox_crd(self.new)
-        reply = await try_create(self.sandbox, crd | {"spec": crd["spec"] | {"conversion": conversion}})
-        if not reply.ok and server_errors.blames_conversion_settings(reply.message):
-            self.refusal = reply
 
     def new_object(self, manifest: Json, namespace: str | None) -> SandboxObject:
         """Gives an object a namespace of its own. `namespace` is the real one, which a webhook gets to see."""

@@ -69,8 +69,14 @@ async def try_create(sandbox: SandboxSession, crd: Json) -> Response:
 
 
 async def restore_crd(sandbox: SandboxSession, crd: Json, stored_versions: Sequence[str] = ()) -> None:
-    """Puts a CRD in place as if it had been there for years. The server must be able to decode it."""
+    """Stores a CRD, and waits until the server serves it."""
     crd, mark = marked(crd)
+    await store_crd(sandbox, crd, stored_versions)
+    await _wait_for(sandbox, crd, mark)
+
+
+async def store_crd(sandbox: SandboxSession, crd: Json, stored_versions: Sequence[str] = ()) -> None:
+    """Puts a CRD in place as if it had been there for years. The server must be able to decode it."""
     storage = next(version["name"] for version in crd["spec"]["versions"] if version.get("storage"))
     # The server holds every create back for two seconds while a CRD is newly established.
     conditions = [
@@ -89,7 +95,6 @@ async def restore_crd(sandbox: SandboxSession, crd: Json, stored_versions: Seque
     metadata = crd["metadata"] | {"uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": _LONG_AGO}
     key = f"{CRDS.group}/{CRDS.plural}/{metadata['name']}"
     await sandbox.restore(key, crd | {"metadata": metadata, "status": status})
-    await _wait_for(sandbox, crd, mark)
 
 
 async def update_crd(sandbox: SandboxSession, crd: Json, is_dry_run: bool = False) -> Response:

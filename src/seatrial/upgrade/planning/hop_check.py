@@ -66,7 +66,7 @@ async def check_hop(
     """There is a chain for each CRD of `state`."""
     crds = {name: _with_trimmed_versions(crd, new.crds.get(name)) for name, crd in state.crds.items()}
     # The plan's steps install the CRDs, so what Helm would do with them does not count.
-    change = ReleaseChange(Release("the cluster", crds), replace(new, is_chart=False))
+    change = ReleaseChange(Release("the cluster", crds), replace(new, is_chart=False, applies_on_server=True))
     scenario = Scenario(ClusterState(crds, _MigratedManagers(state.objects), state.version), [change])
     conversion = _rules_to_check_by(chains, crds, new.crds, rules)
     options = RehearsalOptions(webhook=webhook, conversion=conversion, converts_stored=True)
