@@ -15,8 +15,7 @@ from seatrial.model.document import Json, Location
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find
 
-_IS_NAMED_HELMFILE = re.compile(r"(.*[-.])?helmfile([-.].*)?\.ya?ml(\.gotmpl)?").fullmatch
-_HAS_RELEASES = re.compile(rb"^(\xef\xbb\xbf)?(releases|helmfiles|bases):", re.MULTILINE).search
+_KEYS = re.compile(rb"^(?:\xef\xbb\xbf)?(releases|helmfiles|bases|helmDefaults|repositories|apiVersion):", re.MULTILINE)
 _ENVIRONMENTS = re.compile(r"^\ufeff?environments:.*\n((?:(?:[ #{].*)?\r?\n)*)", re.MULTILINE)
 _READ_FILE = re.compile(r'\breadFile +"([^"]+)"')
 _FOLDER = "helmfile.d"
@@ -42,14 +41,22 @@ def _entries(snapshot: Snapshot) -> dict[str, str]:
     """Returns each file or folder that helmfile could be started on, outermost first, with its first file."""
     entries: dict[str, str] = {}
     for path in snapshot.below("."):
-        if "helmfile" not in path or not path.endswith(TEMPLATE_SUFFIXES) or "/." in f"/{path}":
-            continue
-        in_folder = posixpath.basename(folder_of(path)) == _FOLDER
-        is_named = in_folder or _IS_NAMED_HELMFILE(posixpath.basename(path))
-        if is_named and _HAS_RELEASES(snapshot.read(path)):
+        if path.endswith(TEMPLATE_SUFFIXES) and "/." not in f"/{path}" and _is_helmfile(snapshot, path):
+            in_folder = posixpath.basename(folder_of(path)) == _FOLDER
             entries.setdefault(folder_of(path) if in_folder else path, path)
-    order = sorted(entries, key=lambda entry: (entry.count("/"), len(entry)))
+    order = sorted(entries, key=lambda entry: (entry.count("/"), "helmfile" not in entry, len(entry)))
     return {entry: entries[entry] for entry in order}
+
+
+def _is_helmfile(snapshot: Snapshot, path: str) -> bool:
+    """helmfile takes a file of any name. One that is not named for it must have more of its keys."""
+    try:
+        keys = set(_KEYS.findall(snapshot.read(path)))
+    except SeatrialError:
+        return False
+    if "helmfile" in posixpath.basename(path) or posixpath.basename(folder_of(path)) == _FOLDER:
+        return not keys.isdisjoint({b"releases", b"helmfiles", b"bases"}) and b"apiVersion" not in keys
+    return b"releases" in keys and not keys.isdisjoint({b"helmDefaults", b"repositories"}) and b"apiVersion" not in keys
 
 
 class _Helmfile:
@@ -95,6 +102,8 @@ class _Helmfile:
             for spec in list_at(state.data, "releases")
             if is_enabled(spec, state)
         ]
+        for path in (path for release in releases for path in release.absent_secrets):
+            self._cli.add_empty(path)
         embedded = self._embedded(environment) if any(one.value_paths for one in releases) else {}
         found = []
         for release in releases:

@@ -4,16 +4,19 @@ A helmfile can run any program, read any file and ask any secret store, in more 
 off. So the kernel holds it to the copy. The copy is also edited, so that a hook or a secret does not fail the rest.
 """
 
+import asyncio
 import os
 import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from seatrial.gitops.snapshot import Snapshot, StagingFolder
 from seatrial.model.document import Json, as_dict
 from seatrial.model.errors import SeatrialError
+from seatrial.model.progress import Progress
 from seatrial.model.reading import decode, parse
 from seatrial.model.source import HelmfileOptions
 from seatrial.programs import conda
@@ -29,7 +32,7 @@ from seatrial.programs.untrusted import (
 # This is in each value that stands for a secret or for a variable.
 UNKNOWN = "seatrial-unknown"
 TEMPLATE_SUFFIXES = (".yaml", ".yml", ".gotmpl", ".tpl")
-_PACKAGES = {"helmfile": ("helmfile", "1.5.2"), "helm": ("kubernetes-helm", "4.2.0")}
+_PACKAGES = {"helmfile": "helmfile", "helm": "kubernetes-helm"}
 _SOURCE = re.compile(r"^---\n#  Source: (.*)\n", re.MULTILINE)
 _SECRET_REFERENCE = re.compile(rb"ref\+(?=\w+://)")
 _HOOK_EVENTS = re.compile(rb"\bevents: *(?:\[[^\]]*\]|(?:\s*- *[\"']?\w+[\"']? *(?=\r?\n|$))+)")
@@ -79,6 +82,12 @@ class HelmfileCli:
             for document in parse(text, f"what helmfile made of {entry}")
         ]
 
+    def add_empty(self, path: str) -> None:
+        """Puts an empty file in the place of one that is kept outside the repository."""
+        file = (self._top / path).resolve()
+        if file.is_relative_to(self._staging.root) and not file.exists():
+            self._staging.write(str(file), b"{}")
+
     def merged_values(self, entry: str, environment: str, selector: str) -> Json:
         """Returns the values of one release, with its secrets."""
         file = self._home / "values.yaml"
@@ -113,8 +122,15 @@ class HelmfileCli:
             "--no-color",
         ]
         env |= {"HELMFILE_UPGRADE_NOTICE_DISABLED": "true", "KUBECONFIG": os.devnull}
+        run = partial(run_untrusted, [helmfile, *flags, *arguments], (self._top / entry).parent, access=access)
         try:
-            return run_untrusted([helmfile, *flags, *arguments], (self._top / entry).parent, env, access)
+            return run(env)
+        except ProgramError as error:
+            if "failed to read" not in error.stderr:
+                raise self._failure(error.stderr) from None
+        # Before version 1, each helmfile was a template. Since then, only one that is named .gotmpl is.
+        try:
+            return run(env | {"HELMFILE_RENDER_YAML": "true"})
         except ProgramError as error:
             raise self._failure(error.stderr) from None
 
@@ -152,7 +168,7 @@ def _program(name: str) -> Path:
     found = shutil.which(name)
     if found and (not can_confine() or _is_the_program(Path(found).resolve(), name)):
         return Path(found).resolve()
-    return conda.cached_program(name, *_PACKAGES[name])
+    return asyncio.run(conda.cached_program(name, _PACKAGES[name], Progress()))
 
 
 def _is_the_program(file: Path, name: str) -> bool:

@@ -64,6 +64,13 @@ class HelmfileRelease:
         prefix = text_at(self.spec, "valuesPathPrefix")
         return [self._path(prefix + one) for one in written if isinstance(one, str)]
 
+    @property
+    def absent_secrets(self) -> list[str]:
+        """Many teams keep these in another repository. If helmfile is told to skip a missing file, none is absent."""
+        paths = (self._path(one) for one in list_at(self.spec, "secrets") if isinstance(one, str))
+        is_needed = text_at(self.spec, "missingFileHandler") in ("", "Error")
+        return [path for path in paths if is_needed and path not in self.repository.snapshot.files]
+
     def deployable(self, embedded: Json, files: frozenset[str]) -> Deployable:
         """`embedded` is the release with values in place of their files. `files` are all that were read for it."""
         if self.spec.get("installed") is False:
@@ -100,8 +107,9 @@ class HelmfileRelease:
     @property
     def _destination(self) -> str:
         """Two environments may share a context, and are still deployed one at a time."""
-        own = text_at(self.spec, "kubeContext")
-        return own or ("" if self.environment == DEFAULT else self.environment)
+        if self.environment != DEFAULT:
+            return text_at(self.spec, "kubeContext") or self.environment
+        return text_at(self.spec, "kubeContext") or text_at(self.state.data, "helmDefaults", "kubeContext")
 
     @property
     def _where(self) -> Location:
@@ -162,6 +170,8 @@ class HelmfileRelease:
         paths = [format_path(path) for one in values for path in _unknown_paths(one, ())]
         paths += [text_at(one, "name") for one in given if UNKNOWN in str(one) or "ref+" in str(one)]
         paths += [text_at(one, "name") for one in list_at(self.spec, "env")]
+        for file in self.absent_secrets:
+            yield MissingValues(f"it was rendered without the secrets of {file}, which is not in the repository")
         for path in paths:
             yield MissingValues(f"it was rendered without {path}, which comes from a secret or a variable", path)
 

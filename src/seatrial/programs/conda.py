@@ -39,27 +39,6 @@ def cached_versions(package: str) -> dict[str, Path]:
     return {folder.name: folder for folder in (cache_folder() / package).glob("[0-9]*")}
 
 
-def find_program(name: str, package: str, version: str) -> Path:
-    """Returns the user's own program, or else that version from conda-forge."""
-    found = shutil.which(name)
-    return Path(found) if found else cached_program(name, package, version)
-
-
-def cached_program(name: str, package: str, version: str) -> Path:
-    """It blocks while it downloads, so it is not for a thread that runs an event loop."""
-    program = cache_folder() / package / version / name
-    if program.exists():
-        return program
-
-    async def download() -> Path:
-        published = await published_versions(package)
-        if version not in published:
-            raise DownloadError(f"{name} is not on PATH, and {_channel()} has no {package} {version}; install it")
-        return await install(published[version], [name], Progress())
-
-    return asyncio.run(download()) / name
-
-
 async def published_versions(package: str) -> dict[str, "RepoDataRecord"]:
     """Returns the newest build of each version for this platform, oldest version first."""
     # It takes a tenth of a second to import, and only a first run needs it.
