@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -100,27 +100,35 @@ def check(
     resources: Source | Sequence[Source] = (),
     *,
     conversion: _File | None = None,
+    release: str | None = None,
+    api_versions: Sequence[str] = (),
     groups: Sequence[str] = (),
     kube_version: str | None = None,
     kubeconfig: _File | None = None,
     settings: _File | None = None,
 ) -> Report:
     """What the upgrade does to the objects in `resources`, asked of a sandbox. Raises SeatrialError if it cannot."""
-    from seatrial.check import check as checking
+    from seatrial.check.check import check_sources
     from seatrial.conversion.rules import load_rules
     from seatrial.rehearsal.engine import RehearsalOptions
+    from seatrial.sources.upgrade import is_chart_path
 
     loaded = _settings(settings)
-    before, after, reading = _source(old), _source(new), _options(groups, kube_version, kubeconfig, loaded)
+    before, after = (
+        _source(Chart(one) if not isinstance(one, Chart) and is_chart_path(os.fspath(one)) else one)
+        for one in (old, new)
+    )
+    reading = replace(
+        _options(groups, kube_version, kubeconfig, loaded),
+        release=spec.parse_release(release) if release else None,
+        api_versions=(api_versions,) if isinstance(api_versions, str) else tuple(api_versions),
+    )
     named = [resources] if isinstance(resources, str | os.PathLike | Chart) else resources
-    objects = [_source(one) for one in named] or ([before] if before.form is spec.SourceForm.CLUSTER else [])
+    objects = [_source(one) for one in named]
     options = RehearsalOptions(conversion=load_rules(Path(conversion)) if conversion else None)
 
-    async def run() -> model.Report:
-        return await checking.check(*await load_upgrade(before, after, reading), objects, reading, options)
-
     try:
-        return _report(asyncio.run(run()), loaded)
+        return _report(asyncio.run(check_sources(before, after, objects, reading, options)), loaded)
     except* SeatrialError as group:
         error = first_of(group)
     raise error

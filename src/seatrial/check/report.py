@@ -3,14 +3,19 @@
 import re
 from collections.abc import Sequence
 
-from seatrial.model.document import Json
-from seatrial.model.findings import Coverage, Finding, Report
+from seatrial.model.crd import KIND
+from seatrial.model.document import Json, ObjectRef
+from seatrial.model.findings import Coverage, Finding, Report, Severity
 from seatrial.model.paths import value_at
 from seatrial.model.release import Release
 from seatrial.model.rules.crds import HELM_DELETES_CRD, ROLLBACK_BLOCKED
 from seatrial.model.rules.objects import LOSES_FIELD
+from seatrial.model.rules.releases import DELETES_DATA
 from seatrial.model.text import join_names
-from seatrial.rehearsal.results import CRDS, CheckResult
+from seatrial.rehearsal.results import CRDS, CheckResult, ReleaseResult
+
+_ERASING = (LOSES_FIELD.name, HELM_DELETES_CRD.name, DELETES_DATA.name)
+_MOST_NAMED = 2
 
 
 def report_of(old: Release, new: Release, result: CheckResult) -> Report:
@@ -21,23 +26,62 @@ def report_of(old: Release, new: Release, result: CheckResult) -> Report:
     if result.objects is not None:
         coverage.judged["objects"] = result.objects
         coverage.extra["kubernetes"] = result.kubernetes
-    extra, remarks = rollback_summary(result.findings, is_complete=not crds.unverified)
-    return Report(result.findings, coverage, extra, remarks, title=_title(old, new))
+    extra, remarks = release_summary(result.releases)
+    rollback, remark = rollback_summary(result.findings, not crds.unverified, result.releases)
+    return Report(result.findings, coverage, extra | rollback, remarks + remark, title=_title(old, new))
 
 
-def rollback_summary(findings: Sequence[Finding], is_complete: bool) -> tuple[Json, list[str]]:
+def release_summary(releases: Sequence[ReleaseResult]) -> tuple[Json, list[str]]:
+    """Returns a report's `extra` and its `remarks` on what each installer did."""
+    extra = {"releases": [release.to_json() for release in releases]} if releases else {}
+    return extra, [_describe(release) for release in releases if release.upgrades is not None]
+
+
+def _describe(release: ReleaseResult) -> str:
+    lists = {
+        "adds": release.added,
+        "changes": release.changed,
+        "removes": release.removed,
+        "leaves behind": release.kept,
+    }
+    parts = [f"{verb} {_objects(refs)}" for verb, refs in lists.items() if refs]
+    start = f"Release {release.name}, by {release.installer}:"
+    if not release.upgrades:
+        return f"{start} it fails." + (f" Once it works, it {'; '.join(parts)}." if parts else "")
+    return f"{start} {'; '.join(parts) or 'no object changes'}."
+
+
+def _objects(refs: Sequence[ObjectRef]) -> str:
+    return (
+        ", ".join(f"{ref.kind.replace(KIND, 'CRD')} {ref.name}" for ref in refs)
+        if len(refs) <= _MOST_NAMED
+        else f"{len(refs)} objects"
+    )
+
+
+def rollback_summary(
+    findings: Sequence[Finding], is_complete: bool, releases: Sequence[ReleaseResult] = ()
+) -> tuple[Json, list[str]]:
     """Returns a report's `extra` and its `remarks`. Unless it `is_complete`, some CRD could not be read."""
-    blocked = sorted({str(finding.crd) for finding in findings if finding.rule == ROLLBACK_BLOCKED.name})
-    rollback: Json = {"possible": is_complete and not blocked, "blockedBy": blocked}
+    blockers = [finding for finding in findings if finding.rule == ROLLBACK_BLOCKED.name]
+    blocked = sorted({str(one.crd or one.object or one.extra.get("release", "the release")) for one in blockers})
+    is_tried = any(release.rolls_back for release in releases)
+    is_untried = any(not release.upgrades and release.rolls_back is None for release in releases)
+    rollback: Json = {"possible": is_complete and not (blocked or is_untried), "blockedBy": blocked}
+    is_lossy = any(finding.rule in _ERASING and finding.severity is not Severity.INFO for finding in findings)
     if blocked:
         remark = f"refused for {join_names(blocked)}"
+    elif is_untried:
+        remark = "not tried, since the upgrade did not start"
     elif not is_complete:
         remark = "not known, since not every CRD could be read"
-    elif any(finding.rule in (LOSES_FIELD.name, HELM_DELETES_CRD.name) for finding in findings):
-        remark = "the old CRDs can be applied again, but that brings back nothing that was erased"
     else:
         remark = "the old CRDs can be applied again"
-    if not is_complete:
+        if is_tried:
+            is_helm = all(release.installer.startswith("Helm") for release in releases)
+            remark = "`helm rollback` works" if is_helm else "the old release can be applied again"
+        remark += ", but that brings back nothing that was erased" if is_lossy else ""
+    if not is_complete or (is_untried and not blocked):
         rollback["unverified"] = True
     return {"rollback": rollback}, [f"Rollback: {remark}."]
 

@@ -76,6 +76,8 @@ class ChartInstall:
     post_renderer: Callable[[bytes], bytes] | None = None
     # Findings about the release as a whole point here, such as at a HelmRelease.
     location: Location | None = None
+    # Nobody named the release, and no cluster showed it.
+    is_name_assumed: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class ManifestInstall:
     # Says whether the installer deletes an object and creates it again if it cannot be updated. None never does.
     recreates: Callable[[Json], bool] | None = None
     location: Location | None = None
+    # False means that nobody said what applies them, so an object that leaves may be pruned after all.
+    is_pruning_known: bool = True
 
 
 Install = ChartInstall | ManifestInstall

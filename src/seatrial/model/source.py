@@ -127,6 +127,14 @@ def parse_source(text: str, values: ChartValues | None = None) -> ManifestSource
     return ManifestSource(SourceForm.PATH, text, text)
 
 
+def parse_release(text: str) -> tuple[str, str]:
+    """Returns the namespace and the name of a Helm release."""
+    match = re.fullmatch(r"([a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?)/([a-z0-9](?:[a-z0-9.-]{0,51}[a-z0-9])?)", text)
+    if match is None:
+        raise SeatrialError("write a release as NAMESPACE/NAME, as `helm list --all-namespaces` shows the two")
+    return match[1], match[2]
+
+
 def source_in_file(written: Any, folder: Path) -> ManifestSource:
     """Parses a source in a file of `folder`: text, or `{helm: CHART, version: V, values: [FILE], set: [K=V]}`."""
     if isinstance(written, dict):

@@ -1,22 +1,27 @@
-"""`rehearse`: takes a sandbox from a cluster's CRDs to those of the new releases, and checks each object on the way."""
+"""`rehearse`: runs each release's installer in a sandbox, and checks each object against the CRDs that it leaves.
+
+The objects are checked in a second, lighter sandbox, where each has a namespace of its own and no policy acts. A change
+of CRDs alone starts only that one.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from seatrial.model.findings import Finding
 from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
-from seatrial.model.rules.crds import UPDATE_REFUSED
+from seatrial.model.rules.crds import HELM_DELETES_CRD, HELM_SKIPS_CRD, ROLLBACK_BLOCKED, UPDATE_REFUSED
+from seatrial.model.rules.releases import UPGRADE_FAILS
 from seatrial.model.rules.schema import CEL_COST_UNVERIFIED
-from seatrial.rehearsal.observer import Observer
-from seatrial.rehearsal.results import CheckResult, result_of
-from seatrial.rehearsal.scenario import ClusterState, Scenario
+from seatrial.rehearsal.results import CheckResult, ReleaseResult, result_of
+from seatrial.rehearsal.scenario import Scenario
 from seatrial.sandbox.session import SandboxSession, open_sandbox
 from seatrial.sandbox.webhook_proxy import Webhook, open_webhook_proxy
-from seatrial.schema.changes import Difference
-from seatrial.schema.compare import compare_releases
+from seatrial.schema.changes import Difference, Effect
+from seatrial.schema.compare import compare_crds
 from seatrial.validation.checked_object import Grouping, Occurrence
 from seatrial.validation.crd_check import ConversionCheck, CrdCheck
 from seatrial.validation.crd_upgrade import CrdUpgrade
@@ -28,6 +33,9 @@ if TYPE_CHECKING:
 
 # `diff` has to guess at these, and here the server is asked.
 _GUESSED_RULES = frozenset({UPDATE_REFUSED.name, CEL_COST_UNVERIFIED.name})
+# These findings of an installer's run decide what becomes of a CRD's objects.
+_ABOUT_OBJECTS = {HELM_DELETES_CRD.name: Effect.UNSERVES, HELM_SKIPS_CRD.name: Effect.NOTHING}
+_AFTER_A_RUN = {"admission webhooks and policies": "admission webhooks, and other releases' policies"}
 
 
 @dataclass(frozen=True)
@@ -38,37 +46,111 @@ class RehearsalOptions:
     conversion: "Rules | None" = None
     # The rules will be run on stored objects too, as a plan does.
     converts_stored: bool = False
-    # Each makes a further observer for one run of the releases.
-    observers: Sequence[Callable[[], Observer]] = ()
+
+
+@dataclass(frozen=True)
+class _ObjectCheck:
+    findings: list[Finding]
+    objects: int
 
 
 async def rehearse(scenario: Scenario, options: RehearsalOptions, progress: Progress) -> CheckResult:
-    """Writes to nothing but a sandbox, which is gone when this returns."""
-    state, ledger = scenario.state, Ledger()
-    async with open_sandbox(state.version, progress) as sandbox:
-        # The sandbox is still starting, so the work that needs no server comes first.
-        progress.stage("Reading objects")
-        compared = compare_releases(scenario.before, scenario.after)
-        differences = [one for one in compared if one.finding.rule not in _GUESSED_RULES]
-        crd_checks, objects = await _validate(sandbox, scenario, differences, ledger, options, progress)
-        findings = await check_written_crds([crd_check.upgrade for crd_check in crd_checks])
-        version = await sandbox.version()
-        for finding in await sandbox.substitution():
-            ledger.open("kubernetesVersion", version, finding)
+    """Writes to nothing but sandboxes, which are gone when this returns."""
+    if any(change.is_run for change in scenario.changes):
+        return await _rehearse_releases(scenario, options, progress)
+    ledger = Ledger()
+    async with open_sandbox(scenario.state.version, progress) as sandbox:
+        checked = await _check_objects(sandbox, scenario, [], ledger, options, progress)
+        return await _result(sandbox, scenario, checked, [], ledger, options)
+
+
+async def _rehearse_releases(scenario: Scenario, options: RehearsalOptions, progress: Progress) -> CheckResult:
+    # A check of CRDs alone should not pay for importing these.
+    from seatrial.rehearsal.releases.run import open_run
+    from seatrial.rehearsal.reviews import reviews
+
+    ledger, sandbox = Ledger(), None
+    async with open_run(scenario, reviews(), ledger, progress) as run, contextlib.AsyncExitStack() as stack:
+        await run.install()
+        # It starts while Helm upgrades.
+        if run.scenario().before.crds:
+            sandbox = await stack.enter_async_context(open_sandbox(scenario.state.version, progress))
+        await run.upgrade()
+        scenario, checked = run.scenario(), _ObjectCheck([], 0)
+        by_helm = [one for one in run.findings if one.rule in _ABOUT_OBJECTS]
+        if sandbox is None and scenario.after.crds:
+            sandbox = await stack.enter_async_context(open_sandbox(scenario.state.version, progress))
+        rolling_back = asyncio.create_task(run.roll_back())
+        stack.push_async_callback(_cancel, rolling_back)
+        if sandbox:
+            checked = await _check_objects(sandbox, scenario, by_helm, ledger, options, progress)
+        progress.stage("Rolling back in the sandbox")
+        releases = await rolling_back
+        said = {(one.rule, one.crd) for one in checked.findings if one.crd and not one.object}
+        own = [one for one in run.findings if not _repeats(one, said)]
+        checked = replace(checked, findings=[*checked.findings, *own])
+        return await _result(run.context.sandbox, scenario, checked, releases, ledger, options)
+
+
+async def _cancel(task: "asyncio.Task[list[ReleaseResult]]") -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+def _repeats(finding: Finding, said: Collection[tuple[str, str | None]]) -> bool:
+    """Both sandboxes see a refused CRD, and the check of the CRD says more about it."""
+    if finding.rule in (UPGRADE_FAILS.name, UPDATE_REFUSED.name):
+        return (UPDATE_REFUSED.name, finding.crd) in said
+    return finding.rule in (*_ABOUT_OBJECTS, ROLLBACK_BLOCKED.name) and (finding.rule, finding.crd) in said
+
+
+async def _check_objects(
+    sandbox: SandboxSession,
+    scenario: Scenario,
+    by_helm: Sequence[Finding],
+    ledger: Ledger,
+    options: RehearsalOptions,
+    progress: Progress,
+) -> _ObjectCheck:
+    """`by_helm` has the CRDs that the installer deleted or skipped."""
+    state = scenario.state
+    # The sandbox may still be starting, so the work that needs no server comes first.
+    progress.stage("Reading objects")
+    compared = compare_crds(scenario.before, scenario.after)
+    differences = [one for one in compared if one.finding.rule not in _GUESSED_RULES]
+    differences += [Difference(one, _ABOUT_OBJECTS[one.rule]) for one in by_helm]
+    crd_checks, objects = await _validate(sandbox, scenario, differences, ledger, options, progress)
+    findings = await check_written_crds([crd_check.upgrade for crd_check in crd_checks])
     findings += crd_findings(crd_checks)
     findings += (finding for change in scenario.changes for finding in too_large_to_apply(change.old, change.new))
     if state.objects is None:
         findings += uncounted_findings(differences)
     else:
         findings += counted_findings(crd_checks, differences, state.summary.unrendered, ledger)
-    releases = [release for change in scenario.changes for release in (change.old, change.new)]
-    result = result_of(releases, [*findings, *ledger.findings()], _not_asked_for(state, options))
+    return _ObjectCheck(findings, objects)
+
+
+async def _result(
+    sandbox: SandboxSession,
+    scenario: Scenario,
+    checked: _ObjectCheck,
+    releases: list[ReleaseResult],
+    ledger: Ledger,
+    options: RehearsalOptions,
+) -> CheckResult:
+    version = await sandbox.version()
+    for finding in await sandbox.substitution():
+        ledger.open("kubernetesVersion", version, finding)
+    sides = [release for change in scenario.changes for release in (change.old, change.new)]
+    result = result_of(sides, [*checked.findings, *ledger.findings()], _not_asked_for(scenario, options))
     return replace(
         result,
         checks=result.checks | ledger.counts(),
-        skipped=result.skipped + state.summary.skipped,
-        objects=objects,
+        skipped=result.skipped + scenario.state.summary.skipped,
+        not_checked=[_AFTER_A_RUN.get(line, line) for line in result.not_checked] if releases else result.not_checked,
+        objects=checked.objects,
         kubernetes=version,
+        releases=releases,
     )
 
 
@@ -96,6 +178,9 @@ async def _validate(
         if scenario.state.objects is not None:
             stream = await stack.enter_async_context(contextlib.aclosing(scenario.state.objects.stream(scenario)))
             async for found in stream:
+                # A source can know of a CRD that the installer turned out not to install.
+                if found.crd.name not in crd_checks:
+                    continue
                 occurrence = Occurrence.of(found, options.grouping)
                 if not occurrence.is_applied_manifest:
                     objects += 1
@@ -116,9 +201,9 @@ async def _run_all(crd_checks: Sequence[CrdCheck], progress: Progress) -> None:
             group.create_task(crd_check.run(progress))
 
 
-def _not_asked_for(state: ClusterState, options: RehearsalOptions) -> list[str]:
-    lines = []
-    if state.objects is None:
+def _not_asked_for(scenario: Scenario, options: RehearsalOptions) -> list[str]:
+    state, lines = scenario.state, []
+    if state.objects is None and (scenario.before.crds or scenario.after.crds):
         lines.append("your objects (name them with --resources)")
     if state.namespace:
         lines.append(f"objects outside the namespace {state.namespace}")

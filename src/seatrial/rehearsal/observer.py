@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from seatrial.model.crd import Crd
 from seatrial.model.document import Document, Json, ObjectRef
-from seatrial.model.findings import Finding
+from seatrial.model.findings import Finding, Rule
 from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
 from seatrial.model.release import Install
 from seatrial.rehearsal.scenario import ReleaseChange, Scenario
-from seatrial.sandbox.session import SandboxSession
+from seatrial.sandbox.release import ReleaseSandbox
 
 
 @dataclass
@@ -25,7 +25,7 @@ class ReleaseContents:
     # Each is in the namespace that it has in the cluster. The CRDs that the installer manages are among them.
     manifests: list[Document] = field(default_factory=list, repr=False)
     hooks: list[Document] = field(default_factory=list, repr=False)
-    # The objects are checked against these, which include a chart's crds/. An observer may add an operator's own.
+    # The objects are checked against these, which include a chart's crds/.
     crds: dict[str, Crd] = field(default_factory=dict, repr=False)
     # This is Helm's record, with the user's values under `config`.
     record: Json | None = field(default=None, repr=False)
@@ -44,9 +44,19 @@ class ReleaseRun:
     is_rendered: bool = False
     upgrades: bool | None = None
     rolls_back: bool | None = None
+    # The old release was copied from a cluster.
+    is_live: bool = False
+    # The upgrade deletes these. After a failure, they are what it deletes once it goes through.
+    deleted: list[Document] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def finding(self, rule: Rule, message: str, fix: str = "", variant: str = "") -> Finding:
+        """Returns a finding about the release as a whole."""
+        install = self.new.install or self.old.install
+        where: Json = {"location": install and install.location, "variant": f"{self} {variant}".strip()}
+        return rule.finding(f"{self.name}: {message}", fix=fix, extra={"release": str(self)}, **where)
 
 
 @dataclass(frozen=True)
@@ -61,15 +71,13 @@ class LoadedObject:
 @dataclass
 class RunContext:
     # It has every built-in API, and the CRDs as they are really written.
-    sandbox: SandboxSession
+    sandbox: ReleaseSandbox
     scenario: Scenario
     ledger: Ledger
     progress: Progress
     releases: list[ReleaseRun]
     # These are the user's objects that the sandbox holds.
     objects: list[LoadedObject] = field(default_factory=list, repr=False)
-    # These Secrets were copied from the user's cluster.
-    copied_secrets: set[ObjectRef] = field(default_factory=set)
     # A chart is told these when it is rendered without the sandbox. They are set once the old releases are in place.
     kube_version: str = ""
     api_versions: tuple[str, ...] = ()
@@ -77,9 +85,6 @@ class RunContext:
 
 class Observer:
     """Override the stages that you need. Each returns findings; what it cannot check, it leaves open in the ledger."""
-
-    # The sandbox calls admission webhooks, and runs the controller manager.
-    runs_pods = False
 
     async def prepare(self, run: RunContext) -> Iterable[Finding]:
         """The sandbox is ready, and no release is installed yet."""
@@ -93,13 +98,6 @@ class Observer:
         """Every old release is in place, and so are the objects."""
         return ()
 
-    async def run_hook(self, run: RunContext, release: ReleaseRun, hook: Json) -> bool | None:
-        """Helm waits for this live Job or Pod. Returns whether it succeeded, or None if this observer did not run it.
-
-        The run writes its status. One that nobody runs is marked as complete, and its work is unverified.
-        """
-        return None
-
     async def upgraded(self, run: RunContext, release: ReleaseRun) -> Iterable[Finding]:
         """The upgrade of this release was tried, and `release.upgrades` says how it ended."""
         return ()
@@ -111,10 +109,3 @@ class Observer:
     async def rolled_back(self, run: RunContext, release: ReleaseRun) -> Iterable[Finding]:
         """The rollback of this release was tried, and `release.rolls_back` says how it ended."""
         return ()
-
-    async def conclude(self, run: RunContext, findings: list[Finding]) -> list[Finding]:
-        """The objects are checked too, and the sandbox still runs. Returns all findings, changed as it sees fit."""
-        return findings
-
-    async def close(self) -> None:
-        """The sandbox is about to stop. This is called however the run ends."""

@@ -13,6 +13,8 @@ from seatrial.model.rules.objects import INVALID, LOSES_FIELD, STUCK
 
 # This names the check of the releases themselves in `coverage.checks`.
 CRDS = "crds"
+# This names the run of each release's installer there.
+RELEASES = "releases"
 NEVER_CHECKED = ("admission webhooks and policies", "the operator's behaviour")
 _GRAVEST_FIRST = (LOSES_FIELD.name, STUCK.name, INVALID.name)
 
@@ -25,7 +27,7 @@ class ReleaseResult:
     # These are the chart's versions, or the sources' names. A first install lacks one, and an uninstall the other.
     old: str | None
     new: str | None
-    # This is "Helm v4.0.0", or "server-side apply".
+    # This is "Helm 4.0.0", or "server-side apply".
     installer: str
     added: list[ObjectRef]
     changed: list[ObjectRef]

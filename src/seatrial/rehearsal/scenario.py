@@ -77,6 +77,10 @@ class Scenario:
 
     state: ClusterState
     changes: Sequence[ReleaseChange]
+    # Only the CRDs of these API groups are checked against the objects. None given means all.
+    groups: Sequence[str] = ()
+    # The user named the releases, so one that cannot be run is bad input. Otherwise it is unverified.
+    is_named: bool = False
 
     @cached_property
     def before(self) -> Release:
@@ -90,7 +94,7 @@ class Scenario:
         crds = {name: crd for name, crd in self.state.crds.items() if name not in replaced}
         for change in self.changes:
             crds |= change.new.crds
-        return Release("after", crds, is_chart=any(change.new.is_chart for change in self.changes))
+        return Release("after", crds)
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,6 @@ class _UserSources:
     async def stream(self, scenario: Scenario) -> AsyncGenerator[SourceObject, None]:
         old, new = scenario.before.crds.values(), scenario.after.crds.values()
         # Charts choose an apiVersion by what the cluster serves, and it is today's objects that are to be checked.
-        options = replace(self.options, api_versions=served_types(old))
+        options = replace(self.options, api_versions=(*self.options.api_versions, *served_types(old)), release=None)
         async for found in read_objects(self.sources, [*old, *new], options, scenario.state.summary):
             yield found

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from seatrial.model.crd import Crd, CrdDelivery
 from seatrial.model.document import Json, release_of
-from seatrial.model.findings import Severity
+from seatrial.model.findings import Finding, Severity
 from seatrial.model.paths import overlaps
 from seatrial.model.release import Release
 from seatrial.model.rules.crds import HELM_CANNOT_ADOPT_CRD, HELM_DELETES_CRD, HELM_SKIPS_CRD, REMOVED, VERSIONS_DIFFER
@@ -20,6 +20,12 @@ from seatrial.schema.rules import classify
 
 
 def compare_releases(old: Release, new: Release) -> Iterator[Difference]:
+    """This is for `diff`, which has no server to run Helm against."""
+    yield from compare_crds(old, new)
+    yield from helm_differences(old, new)
+
+
+def compare_crds(old: Release, new: Release) -> Iterator[Difference]:
     for name in sorted(old.crds.keys() | new.crds.keys()):
         before, after = old.crds.get(name), new.crds.get(name)
         if after:
@@ -30,7 +36,6 @@ def compare_releases(old: Release, new: Release) -> Iterator[Difference]:
             yield from rollback_blockers(before, after)
         elif before:
             yield _removed(before, new)
-    yield from helm_differences(old, new)
 
 
 def renamed_crd(removed: Crd, new: Release) -> Crd | None:
@@ -136,12 +141,20 @@ def helm_differences(old: Release, new: Release) -> Iterator[Difference]:
     for name, after in new.crds.items():
         installed = old.crds.get(name)
         about: Json = {"crd": name, "location": after.origin.start}
-        if after.delivery is CrdDelivery.CRDS_FOLDER and (installed is None or _content(installed) != _content(after)):
-            message = "It is new or changed, and lies in the chart's crds/ folder, which `helm upgrade` ignores."
-            yield Difference(HELM_SKIPS_CRD.finding(message, **about))
+        if after.delivery is CrdDelivery.CRDS_FOLDER and (installed is None or not has_same_content(installed, after)):
+            yield Difference(skipped_crd_finding(after))
         elif after.delivery is CrdDelivery.TEMPLATE and installed and _is_unowned(installed):
             message = "The chart's templates now hold it, and `helm upgrade` refuses what the release does not own."
             yield Difference(HELM_CANNOT_ADOPT_CRD.finding(message, **about))
+
+
+def skipped_crd_finding(crd: Crd) -> Finding:
+    message = "It is new or changed, and lies in the chart's crds/ folder, which `helm upgrade` ignores."
+    return HELM_SKIPS_CRD.finding(message, crd=crd.name, location=crd.origin.start)
+
+
+def has_same_content(first: Crd, second: Crd) -> bool:
+    return _content(first) == _content(second)
 
 
 def _is_deleted(installed: Crd, old: Release, new: Release) -> bool:

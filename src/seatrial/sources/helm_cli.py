@@ -195,4 +195,4 @@ def helm_version() -> str:
 @functools.cache
 def _version_of(_program: str) -> str:
     printed = HelmCommand("version", ["--template={{.Version}}"]).run()
-    return printed.decode(errors="replace").strip().removeprefix("v")
+    return printed.decode(errors="replace").strip().removeprefix("v").partition("+")[0]

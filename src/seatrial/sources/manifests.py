@@ -1,13 +1,14 @@
 """Reads the manifests of any source but a cluster, and tells them from templates, patches and other files."""
 
 import contextlib
+import functools
 import posixpath
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Document, Location, ObjectRef, as_dict, is_built_in, is_manifest
@@ -88,8 +89,14 @@ def _plain_documents(source: ManifestSource, summary: SourceSummary) -> Iterator
         with git_tree(source) as tree:
             yield from manifests(tree, summary)
     else:
-        text = download(source.target) if source.form is SourceForm.URL else read_stream(sys.stdin.buffer, source.name)
+        text = download(source.target) if source.form is SourceForm.URL else _read_once(sys.stdin.buffer, source.name)
         yield from manifests(Tree([File(source.name, PurePosixPath("-"), lambda: text)], [], is_one_file=True), summary)
+
+
+@functools.lru_cache(1)
+def _read_once(stream: BinaryIO, name: str) -> str:
+    """A rehearsal goes through the objects more than once, and a pipe cannot be read again."""
+    return read_stream(stream, name)
 
 
 def manifests(tree: Tree, summary: SourceSummary) -> Iterator[Document]:

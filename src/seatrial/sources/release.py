@@ -16,7 +16,7 @@ from seatrial.sources.manifests import read_manifests
 async def load_release(source: ManifestSource | str, options: SourceOptions | None = None) -> Release:
     source, options = parse_source(source) if isinstance(source, str) else source, options or SourceOptions()
     if source.form is SourceForm.CLUSTER:
-        return await _from_cluster(source, options)
+        return await release_from_cluster(source, options)
     return release_from_files(source, options)
 
 
@@ -32,10 +32,14 @@ async def load_upgrade(old: ManifestSource, new: ManifestSource, options: Source
         before = await load_release(old, options)
         groups = options.groups or (before.groups if new.form is SourceForm.CLUSTER else ())
         after = await load_release(new, replace(options, groups=groups))
-    for pattern in options.groups:
-        if not any(fnmatchcase(group, pattern) for group in (*before.groups, *after.groups)):
-            raise SeatrialError(f"no CRDs of {pattern} found in {old} or {new}; correct --group")
+    require_groups(before, after, options)
     return before, after
+
+
+def require_groups(old: Release, new: Release, options: SourceOptions) -> None:
+    for pattern in options.groups:
+        if not any(fnmatchcase(group, pattern) for group in (*old.groups, *new.groups)):
+            raise SeatrialError(f"no CRDs of {pattern} found in {old.name} or {new.name}; correct --group")
 
 
 def release_from_files(source: ManifestSource, options: SourceOptions) -> Release:
@@ -48,6 +52,7 @@ def release_of_documents(
     documents: Iterable[tuple[Document, CrdDelivery]],
     options: SourceOptions,
     summary: SourceSummary,
+    needs_crds: bool = True,
 ) -> Release:
     crds: dict[str, Crd] = {}
     legacy: dict[str | None, Document] = {}
@@ -77,7 +82,7 @@ def release_of_documents(
         raise InputError(
             str(start.file), start.line, f"no supported server takes a CRD of {written}; use {API_VERSION}"
         )
-    if not crds:
+    if needs_crds and not crds:
         raise SeatrialError(
             f"no CRDs{_of_groups(options)} found in {source}. {_where_they_may_be(source, summary)}".strip()
         )
@@ -120,7 +125,7 @@ async def _groups_replaced_by(new: Release, source: ManifestSource, options: Sou
         return tuple(sorted({*new.groups, *await cluster.groups_released_with(client, new.crds)}))
 
 
-async def _from_cluster(source: ManifestSource, options: SourceOptions) -> Release:
+async def release_from_cluster(source: ManifestSource, options: SourceOptions, needs_crds: bool = True) -> Release:
     # The HTTP client takes longer to import than a diff of files takes to run.
     from seatrial.kube.discovery import server_version
     from seatrial.sources import cluster
@@ -135,7 +140,7 @@ async def _from_cluster(source: ManifestSource, options: SourceOptions) -> Relea
     async with cluster.client_for(source, options) as client:
         crds = await cluster.read_crds(client, is_wanted)
         name = f"cluster:{client.target.name}"
-        if not crds:
+        if needs_crds and not crds:
             raise SeatrialError(f"no CRDs{_of_groups(options)} found in {name}. --group selects other API groups.")
         return Release(name, crds, cluster_version=await server_version(client), summary=summary)
 

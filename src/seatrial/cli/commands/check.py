@@ -1,16 +1,24 @@
+import re
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from seatrial.cli.options import SOURCE_HELP, SourceFlags, cluster_options, old_and_new_options
+from seatrial.cli.release_option import release_name_option
 from seatrial.cli.reporting import Reporting, copies_option, reporting_options
 from seatrial.model.cluster_options import ClusterOptions
 
-if TYPE_CHECKING:
-    from seatrial.model.findings import Report
-
 _FILE = click.Path(path_type=Path)
+
+
+def _api_versions(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    """As with Helm, one flag may hold several, with commas."""
+    names = tuple(name for text in given for name in text.split(","))
+    for name in names:
+        if not re.fullmatch(r"([a-z0-9][a-z0-9.-]*/)?v[0-9][a-z0-9]*(/[A-Z][A-Za-z0-9]*)?", name):
+            raise click.BadParameter(f"write {name!r} as example.com/v1 or example.com/v1/Widget")
+    return names
 
 
 @click.command(epilog=SOURCE_HELP)
@@ -22,6 +30,14 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--group-by", metavar="namespace|label:KEY", help="Give each namespace or team its own list.")
 @click.option("--kube-version", metavar="1.MINOR", help="The sandbox's version. [default: the cluster's, or 1.34]")
+@release_name_option
+@click.option(
+    "--api-versions",
+    metavar="GROUP/VERSION[/KIND]",
+    multiple=True,
+    callback=_api_versions,
+    help="An API that a chart may assume, when no cluster says so.",
+)
 @click.option("--conversion", type=_FILE, metavar="RULES", help="Judge the objects as these rules would convert them.")
 @click.option("--conversion-webhook", metavar="URL", help="Convert through this webhook, and try round trips.")
 @click.option("--conversion-webhook-ca", type=_FILE, metavar="FILE", help="The authority of its certificate.")
@@ -40,6 +56,8 @@ def check(
     resources: tuple[str, ...],
     group_by: str | None,
     kube_version: str | None,
+    release: tuple[str, str] | None,
+    api_versions: tuple[str, ...],
     conversion: Path | None,
     conversion_webhook: str | None,
     conversion_webhook_ca: Path | None,
@@ -51,19 +69,21 @@ def check(
 ) -> int:
     """Say what an upgrade does to your objects.
 
-    A private kube-apiserver gets the CRDs of OLD, your objects, and then the CRDs of NEW. No cluster is written to.
+    A private kube-apiserver gets OLD and your objects. Your own Helm, or server-side apply, then upgrades it to NEW and
+    rolls it back. No cluster is written to.
 
     In a GitOps repository, --changed-since origin/main finds OLD, NEW and your objects by itself.
     """
-    from seatrial.check import check as checking
+    from seatrial.check.check import check_sources
     from seatrial.cli.progress import drawn_progress
     from seatrial.cli.signals import run_async
-    from seatrial.model.source import SourceForm
     from seatrial.rehearsal.engine import RehearsalOptions
     from seatrial.sandbox.webhook_proxy import Webhook
-    from seatrial.sources.release import load_upgrade
+    from seatrial.sources.upgrade import is_chart_path
     from seatrial.validation.checked_object import Grouping
 
+    if changed_since is not None and release:
+        raise click.UsageError("--changed-since finds the releases and their names; give no --release")
     if conversion_webhook_ca and not conversion_webhook:
         raise click.UsageError("--conversion-webhook-ca needs --conversion-webhook")
     if changed_since is not None and (old is not None or flags != SourceFlags()):
@@ -72,6 +92,7 @@ def check(
         reporting = reporting.of_base(changed_since)
     reading = reporting.reading(flags.options(cluster, kube_version))
     rules = None
+    reading = replace(reading, release=release, api_versions=api_versions)
     if conversion:
         from seatrial.conversion.rules import load_rules
 
@@ -98,13 +119,8 @@ def check(
         return reporting.finish(report, copies=copies)
     if old is None or new is None:
         raise click.UsageError("give OLD and NEW, or --changed-since REF")
+    old, new = (f"helm:{text}" if is_chart_path(text) else text for text in (old, new))
     before, after, objects = flags.upgrade(old, new, resources)
-    objects = objects or ([before] if before.form is SourceForm.CLUSTER else [])
-
-    async def run() -> "Report":
-        with drawn_progress() as progress:
-            return await checking.check(
-                *await load_upgrade(before, after, reading), objects, reading, options, progress
-            )
-
-    return reporting.finish(run_async(run()), copies=copies)
+    with drawn_progress() as progress:
+        report = run_async(check_sources(before, after, objects, reading, options, progress))
+    return reporting.finish(report, copies=copies)

@@ -1,0 +1,78 @@
+"""What the run asks of an installer, and what Helm and server-side apply share."""
+
+from collections.abc import Iterable, Sequence
+
+from seatrial.model import crd as crds
+from seatrial.model.crd import Crd, CrdDelivery
+from seatrial.model.document import Document, group_and_kind, is_built_in
+from seatrial.model.findings import Finding
+from seatrial.rehearsal.observer import ReleaseRun, RunContext
+from seatrial.rehearsal.releases.live import LiveCluster
+from seatrial.rehearsal.releases.refusals import Refusal, assumed_finding, unserved_finding
+from seatrial.rehearsal.releases.store import Store
+
+
+class SandboxInstaller:
+    """It works on one release, and fills in its `ReleaseRun`. A step that cannot be tried raises SeatrialError."""
+
+    def __init__(self, run: RunContext, store: Store, release: ReleaseRun, cluster: LiveCluster | None) -> None:
+        self.run, self.store, self.release, self.cluster = run, store, release, cluster
+        self.findings: list[Finding] = []
+        # The sandbox refused these of the old release.
+        self.refused_before: list[Refusal] = []
+
+    async def install(self) -> None:
+        raise NotImplementedError
+
+    async def upgrade(self) -> None:
+        raise NotImplementedError
+
+    async def roll_back(self) -> None:
+        raise NotImplementedError
+
+    async def uninstall(self) -> None:
+        raise NotImplementedError
+
+    async def unserved(self, documents: Iterable[Document]) -> list[Document]:
+        served: dict[tuple[str, str], bool] = {}
+        found = []
+        for document in documents:
+            key = document.data["apiVersion"], document.data["kind"]
+            if key not in served:
+                served[key] = await self.store.serves(*key)
+            if not served[key]:
+                found.append(document)
+        return found
+
+    async def serve_other_kinds(self, documents: Sequence[Document], is_new: bool) -> bool:
+        """Adds a stand-in for each kind that belongs to an operator out of sight. Returns whether it added one.
+
+        The cluster must have what the old release uses. What only the new one needs is a finding.
+        """
+        sides = (side for one in self.run.releases for side in (one.old, one.new))
+        known = {(crd.group, crd.kind) for side in sides for crd in side.crds.values()}
+        known |= {
+            (crd.group, crd.kind) for crd in (*self.run.scenario.state.crds.values(), *self.store.other_crds.values())
+        }
+        missing = [
+            one
+            for one in await self.unserved(documents)
+            if not is_built_in(one.data["apiVersion"]) and group_and_kind(one.data) not in known
+        ]
+        if is_new and self.cluster:
+            self.findings += [unserved_finding(one, False, self.run.kube_version) for one in missing]
+        elif is_new:
+            first = {group_and_kind(one.data): one for one in reversed(missing)}
+            self.findings += map(assumed_finding, first.values())
+        await self.store.add_stand_ins((one.data["apiVersion"], one.data["kind"]) for one in missing)
+        return bool(missing)
+
+
+def crds_in(documents: Iterable[Document], delivery: CrdDelivery = CrdDelivery.UNKNOWN) -> dict[str, Crd]:
+    """Leaves out a CRD of v1beta1, which no server takes."""
+    found = (one for one in documents if (one.data["apiVersion"], one.data["kind"]) == (crds.API_VERSION, crds.KIND))
+    return {crd.name: crd for crd in (Crd.read(one, delivery) for one in found)}
+
+
+def document_of(crd: Crd) -> Document:
+    return Document(crd.data, crd.origin)

@@ -1,0 +1,91 @@
+"""Copies a live release into the sandbox. The cluster is only read, and what is copied goes away with the sandbox."""
+
+from collections.abc import Iterable
+
+from seatrial.kube.client import Client
+from seatrial.kube.concurrency import for_each
+from seatrial.kube.discovery import crd_names
+from seatrial.kube.helm_releases import current_of, last_deployed, revisions
+from seatrial.kube.objects import ObjectClient
+from seatrial.kube.resources import CRDS, Resource
+from seatrial.kube.response import ApiError
+from seatrial.model import crd as crds
+from seatrial.model.crd import Crd
+from seatrial.model.document import Document, Json, Location, ObjectRef, Origin, is_built_in
+from seatrial.rehearsal.releases.store import Store
+from seatrial.sandbox.audit import AuditEvent
+
+# A chart that lists a kind gets this many of its objects.
+_MOST_LISTED = 500
+
+
+class LiveCluster:
+    def __init__(self, client: Client) -> None:
+        self.client, self.objects = client, ObjectClient(client)
+        self.origin = Origin(Location(cluster=client.target.name))
+        # The user may not read these, so the sandbox lacks them.
+        self.forbidden: list[str] = []
+        self.copied: set[ObjectRef] = set()
+
+    async def copy_apis(self, store: Store, text: str, own: Iterable[str]) -> None:
+        """Copies the API groups that `text` names, since no chart can ask for another. `own` CRDs are left out."""
+        groups = (await self.client.get("/apis"))["groups"]
+        versions = [one["groupVersion"] for group in groups if group["name"] in text for one in group["versions"]]
+        versions = [one for one in versions if not is_built_in(one)]
+        wanted = {one.partition("/")[0] for one in versions}
+        names = {name for name in await crd_names(self.client) if name.partition(".")[2] in wanted} - set(own)
+        found = [Document(await self.client.get(CRDS.path(name=name)), self.origin) for name in sorted(names)]
+        await store.add_other_crds([Crd.read(one) for one in found])
+        # What is still missing is served by an aggregated API.
+        await store.add_stand_ins((one, "") for one in versions)
+
+    async def copy_records(self, store: Store, namespace: str, name: str) -> Json | None:
+        """Returns the record that an upgrade would start from, or None if there is no such release."""
+        history = await revisions(self.client, namespace, name)
+        if not history or history[-1].status == "uninstalled":
+            return None
+        for revision in current_of(history):
+            await store.restore(await self.client.get(revision.path))
+        return await (last_deployed(history) or history[-1]).read(self.client)
+
+    async def copy_objects(self, store: Store, refs: Iterable[ObjectRef]) -> list[Document]:
+        """Returns those that the cluster has. No object is copied twice, since an installer may have changed it."""
+        found = []
+
+        async def copy(ref: ObjectRef) -> None:
+            self.copied.add(ref)
+            try:
+                live = await self.objects.get(ref)
+            except ApiError as error:
+                if error.reply.status != 403:
+                    raise
+                self.forbidden.append(str(ref))
+                return
+            if live:
+                await store.restore(live)
+                found.append(Document(live, self.origin))
+
+        wanted = [ref for ref in dict.fromkeys(refs) if ref not in self.copied]
+        for is_crd in (True, False):
+            await for_each((ref for ref in wanted if (ref.kind == crds.KIND) == is_crd), copy)
+        return found
+
+    async def copy_read(self, store: Store, events: Iterable[AuditEvent]) -> bool:
+        """Copies what Helm looked for in the sandbox. Returns whether the cluster had any of it."""
+        refs = []
+        for event in events:
+            ref = await store.ref_of_event(event)
+            if ref and ref.name:
+                refs.append(ref)
+            elif ref and ref not in self.copied:
+                self.copied.add(ref)
+                refs += await self._listed(ref, Resource(event.group, event.version, event.resource))
+        missing = [ref for ref in refs if ref not in self.copied and not await store.get(ref)]
+        return bool(await self.copy_objects(store, missing))
+
+    async def _listed(self, kind: ObjectRef, resource: Resource) -> list[ObjectRef]:
+        reply = await self.client.request("GET", resource.path(kind.namespace), params={"limit": str(_MOST_LISTED)})
+        if not reply.ok or reply.body["metadata"].get("continue"):
+            self.forbidden.append(f"all {resource.name}")
+        identity = {"apiVersion": kind.api_version, "kind": kind.kind}
+        return [ObjectRef.of(item | identity) for item in reply.body.get("items") or []]
