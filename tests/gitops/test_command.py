@@ -1,4 +1,4 @@
-"""`check --changed-since` as a person, the Action, the GitLab recipe and the hook run it."""
+"""`check --changed-since` as a person and the hook run it."""
 
 import json
 import os
@@ -14,8 +14,7 @@ import yaml
 
 from tests.support.command import seatrial
 from tests.support.gitops import helm_release, source
-from tests.support.schemas import validate_report
-from tests.support.sources import widget, write_files
+from tests.support.sources import write_files
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs" / "pull-requests.md").read_text()
@@ -49,32 +48,8 @@ def test_a_bump_that_changes_no_crd_passes_without_a_sandbox(fleet):
     assert "HelmRelease system/widgets from 1.0.0 to 1.1.0 changes no CRD." in result.stdout
 
 
-def test_the_action_annotates_the_file_writes_a_summary_and_fails(fleet, tmp_path):
-    fleet.commit({"shop/widget.yaml": widget("basket"), "json.py": "raise SystemExit('imported')\n"})
-    line = int(fleet.edit("release.yaml", "1.0.0", "2.0.0").partition(":")[2])
-    (tmp_path / "seatrial").symlink_to(sys.prefix)
-    step = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"][1]
-    files = {"GITHUB_STEP_SUMMARY": tmp_path / "summary", "GITHUB_OUTPUT": tmp_path / "output"}
-    given = dict(zip(step["env"], ["HEAD", "error", ""], strict=True))
-    result = shell(step["run"], RUNNER_TEMP=tmp_path, **given, **files)
-    assert result.returncode == 1, result.stderr
-    assert "::error file=shop/widget.yaml,line=7,title=object-loses-field::" in result.stdout
-    assert f"::warning file=release.yaml,line={line},title=field-removed::" in result.stdout
-    assert (tmp_path / "summary").read_text().startswith("## widgets 1.0.0 → 2.0.0: breaking")
-    outputs = dict(one.split("=", 1) for one in (tmp_path / "output").read_text().splitlines())
-    report = json.loads(Path(outputs["report"]).read_text())
-    validate_report(report)
-    assert (outputs["verdict"], report["bumps"][0]["crds"]) == ("breaking", ["widgets.example.com"])
-
-
-def test_the_gitlab_recipe_and_the_hook_report_a_bump_that_does_not_render(fleet, tmp_path):
+def test_the_hook_reports_a_bump_that_does_not_render(fleet):
     fleet.edit("release.yaml", "1.0.0", "9.0.0")
-    job = next(
-        yaml.safe_load(block) for block in re.findall(r"```yaml\n(.*?)```", GUIDE, re.DOTALL) if "junit" in block
-    )
-    script = "\n".join(job["seatrial"]["script"] + job["seatrial"]["after_script"]).replace("/tmp", str(tmp_path))
-    assert shell(script, CI_MERGE_REQUEST_DIFF_BASE_SHA="HEAD", **NO_SANDBOX).returncode == 0
-    assert "change-unchecked" in Path(job["seatrial"]["artifacts"]["reports"]["junit"]).read_text()
     [hook] = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
     printed = shell(f"{hook['entry']} {shlex.join(hook['args'])}", **NO_SANDBOX).stdout
     assert printed.startswith("widgets 1.0.0 → 9.0.0\nREVIEW: 1 warning")
@@ -84,7 +59,7 @@ def test_hostile_names_stay_text_in_every_format_and_paths_start_at_the_current_
     release = helm_release(HOSTILE)
     release["metadata"]["name"] = HOSTILE
     write_files({f"{HOSTILE}.yaml": release, "below/.keep": ""})
-    formats = ["text", "json", "markdown", "sarif", "junit", "github"]
+    formats = ["text", "json", "markdown", "sarif", "junit", "github", "gitlab"]
     copies = [f"--write={name}={tmp_path / name}" for name in formats]
     assert seatrial("check", "--changed-since=HEAD", *copies, cwd="below", env=NO_SANDBOX).returncode == 0
     written = {name: (tmp_path / name).read_text() for name in formats}

@@ -12,9 +12,10 @@ from seatrial.model.document import Location, ObjectRef
 from seatrial.model.findings import Coverage, Gate, Report, Severity
 from seatrial.model.paths import ANY
 from seatrial.model.rules import rule_named
-from seatrial.output import RenderOptions, github, junit, markdown, sarif, text
+from seatrial.output import RenderOptions, github, gitlab, junit, markdown, sarif, text
 from seatrial.output import json as json_format
 from tests.support.findings import loss
+from tests.support.schemas import validate_sarif
 
 HOSTILE = (
     "<img src=x> </failure> ]]> &amp; [link](http://example.com) ![a](b) *b* _c_ `d` ``e`` @team www.example.com | %0A,"
@@ -58,7 +59,9 @@ def test_an_id_survives_a_moved_line_and_new_wording_but_tells_files_and_objects
     assert len({one.id for one in (loss(), loss(file="b.yaml"), loss(name="other"), loss(key="size"))}) == 4
 
 
-@pytest.mark.parametrize("module", [text, json_format, markdown, sarif, junit, github], ids=lambda one: one.__name__)
+@pytest.mark.parametrize(
+    "module", [text, json_format, markdown, sarif, junit, github, gitlab], ids=lambda one: one.__name__
+)
 def test_no_format_lets_a_users_text_drive_a_terminal_or_a_ci_runner(module):
     output = module.render(hostile(), RenderOptions(verbose=True))
     assert "forged" in output
@@ -111,14 +114,18 @@ def test_junit_with_hostile_text_is_well_formed_and_skips_what_is_excepted():
     assert "</failure> ]]> &amp;" in suite[1][0].text
 
 
-def test_sarif_describes_its_rules_and_suppresses_what_is_excepted():
+def test_sarif_describes_its_rules_and_leaves_out_what_is_excepted():
     run = json.loads(sarif.render(replace(ordinary(), excepted=[(loss("old"), "Agreed.")]), RenderOptions()))["runs"][0]
     assert [rule["id"] for rule in run["tool"]["driver"]["rules"]] == ["field-removed", "object-loses-field"]
-    assert [result["level"] for result in run["results"]] == ["error", "error", "warning", "error"]
+    assert [result["level"] for result in run["results"]] == ["error", "error", "warning"]
     assert run["results"][0]["locations"] == [
         {"physicalLocation": {"artifactLocation": {"uri": "apps/shop.yaml"}, "region": {"startLine": 13}}}
     ]
-    assert ["suppressions" in result for result in run["results"]] == [False, False, False, True]
+    [live] = run["results"][1]["locations"]
+    assert live["physicalLocation"]["artifactLocation"]["uri"] == "new/widgets.yaml"
+    assert live["logicalLocations"][0]["fullyQualifiedName"] == "cluster:prod Widget shop/search"
+    for report in (ordinary(), hostile()):
+        validate_sarif(json.loads(sarif.render(report, RenderOptions())))
 
 
 def test_text_leads_with_the_verdict_and_makes_one_entry_of_one_cause():

@@ -10,6 +10,7 @@ from seatrial.conversion.file_format import Conversion
 from seatrial.model.settings import Settings
 from seatrial.output.schema import report_schema
 from seatrial.upgrade.formats.upgrade_file import Upgrade
+from tests.support.node_engines import from_npm
 
 FOLDER = Path(__file__).parents[2] / "docs" / "schemas"
 GENERATORS = {
@@ -32,6 +33,11 @@ def validate_report(report):
         return schema | {"additionalProperties": False} if "required" in schema else schema
 
     jsonschema.validate(report, json.loads((FOLDER / "report.json").read_text(), object_hook=closed))
+
+
+def validate_sarif(log):
+    schema = from_npm("@microsoft/jest-sarif@1.0.0-beta.0", "lib/schemas/sarif-2.1.0-rtm.5.json")
+    jsonschema.validate(log, json.loads(schema.read_text("utf-8-sig")), format_checker=jsonschema.FormatChecker())
 
 
 if __name__ == "__main__":

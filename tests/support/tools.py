@@ -10,6 +10,7 @@ from seatrial.programs import conda
 
 # By program, its package and the versions that the tests use. The first is the usual one.
 PINNED = {
+    "act": ("act", ["0.2.87"]),
     "etcd": ("etcd", ["3.4.16"]),
     "etcdctl": ("etcd", ["3.4.16"]),
     "flux": ("flux", ["2.8.8"]),

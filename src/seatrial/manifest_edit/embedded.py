@@ -73,9 +73,12 @@ class DocumentConverter:
         data, root = self._document.data, ("document",)
         fields = as_dict(data)
         is_own = str(fields.get("apiVersion")).startswith("seatrial.dev/")
-        if is_own or is_encrypted(self._document) or fields.get("kind") == KIND:
+        if is_own or fields.get("kind") == KIND:
             return Converted(data)
-        if target or "$patch" in fields:
+        if fields and is_encrypted(self._document):
+            if named := self._type_named_in(self._document.origin.text):
+                self._skip(root, f"This names {named}, and only sops can edit it without breaking its checksum.")
+        elif target or "$patch" in fields:
             self._patch(root, target or PatchTarget(frozenset()))
         elif is_manifest(data):
             self.is_converted = self._object(root)

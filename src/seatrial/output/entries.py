@@ -159,7 +159,9 @@ def entries(findings: Iterable[Finding]) -> list[Entry]:
     by_cause: dict[Hashable, Entry] = {}
     for effect, places in by_effect.items():
         first = places[0]
-        cause = tuple((one.object, one.location, one.path) for one in places) if first.object else effect
+        # Two findings about a built-in object as a whole have two causes, each with its own fix.
+        is_field = first.object and (first.path or first.crd)
+        cause = tuple((one.object, one.location, one.path) for one in places) if is_field else effect
         by_cause.setdefault(cause, Entry(places, [])).effects.append(first)
     return sorted(by_cause.values(), key=_urgency)
 
