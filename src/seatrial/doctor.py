@@ -1,9 +1,10 @@
-"""The checks of `seatrial doctor`: programs, the sandbox, and what the cluster lets this user do.
+"""The checks of `seatrial doctor`: programs, the sandbox, confinement, and what the cluster lets this user do.
 
 Nothing is stored in the cluster.
 """
 
 import asyncio
+import contextlib
 import importlib.util
 import shutil
 from collections.abc import Iterator, Sequence
@@ -16,10 +17,27 @@ from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding, Report, Severity
 from seatrial.model.progress import Progress
-from seatrial.model.rules.doctor import CLUSTER_UNREACHABLE, PERMISSION_MISSING, PROGRAM_MISSING, SANDBOX_UNAVAILABLE
+from seatrial.model.rules.doctor import (
+    CLUSTER_UNREACHABLE,
+    CONFINEMENT_UNAVAILABLE,
+    PERMISSION_MISSING,
+    PROGRAM_MISSING,
+    SANDBOX_UNAVAILABLE,
+)
 from seatrial.model.text import join_names
+from seatrial.pods import machine
+from seatrial.pods.namespaces import open_namespaces
+from seatrial.pods.network import open_network
+from seatrial.pods.status import CannotRunError, Limits
 from seatrial.programs.conda import cache_folder
-from seatrial.sandbox.binaries import DEFAULT_MINOR, find_binaries, is_available_offline, parse_minor, require_published
+from seatrial.sandbox.binaries import (
+    DEFAULT_MINOR,
+    find_binaries,
+    find_controller_manager,
+    is_available_offline,
+    parse_minor,
+    require_published,
+)
 from seatrial.sandbox.session import open_sandbox
 
 # Each entry has the names of which any one will do, what it is for, and its package on conda-forge.
@@ -58,10 +76,37 @@ async def check_sandbox(report: Report, progress: Progress) -> None:
         report.findings.append(SANDBOX_UNAVAILABLE.finding(" ".join(str(error).split())))
 
 
+async def check_confinement(report: Report) -> None:
+    """It makes a pod's namespaces and network, and downloads nothing."""
+    try:
+        machine.require_linux()
+        if bwrap := machine.installed_bwrap():
+            async with (
+                open_namespaces(bwrap, Limits(), {}) as gateway,
+                open_namespaces(bwrap, Limits(), {}) as pod,
+                open_network(gateway) as network,
+                network.attach(pod, network.new_address(), ""),
+            ):
+                report.remarks.append("Images can be confined, for --run-operator.")
+        elif refusal := machine.refusing_setting():
+            raise refusal
+    except CannotRunError as error:
+        message = f"--run-operator cannot run an operator: {error}."
+        report.findings.append(CONFINEMENT_UNAVAILABLE.finding(message, fix=error.fix))
+
+
 async def fill_cache(versions: Sequence[str], report: Report, progress: Progress) -> None:
     for minor in [parse_minor(version) for version in versions] or [DEFAULT_MINOR]:
         binaries = await find_binaries(minor, progress)
         report.remarks.append(f"For Kubernetes 1.{minor}: {binaries.apiserver} and {binaries.etcd}")
+        # Folders of envtest have none, and a check of CRDs alone needs none.
+        with contextlib.suppress(SeatrialError):
+            report.remarks[-1] += f", and {await find_controller_manager(binaries, progress)}"
+    try:
+        bwrap, crane = await machine.find_bwrap(progress), await machine.find_crane(progress)
+        report.remarks.append(f"For --run-operator: {bwrap} and {crane}")
+    except CannotRunError as error:
+        report.remarks.append(f"Nothing for --run-operator: {error}.")
     report.remarks.append(f"For a machine with no network, copy {cache_folder()} to its ~/.cache.")
     report.extra["cache"] = str(cache_folder())
 

@@ -1,5 +1,13 @@
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 
+from seatrial.model.progress import Progress
+from seatrial.pods.machine import find_bwrap
 from seatrial.programs.conda import cache_folder
 from tests.support.command import in_process, seatrial
 from tests.support.crds import STRING, manifest, obj, simple_crd, write
@@ -36,6 +44,24 @@ def test_a_filled_cache_serves_with_no_network(tmp_path):
     (tmp_path / "seatrial").symlink_to(cache_folder())
     offline = seatrial("doctor", env={"XDG_CACHE_HOME": tmp_path, "SEATRIAL_CHANNEL": (tmp_path / "none").as_uri()})
     assert (offline.returncode, "The sandbox starts" in offline.stdout) == (0, True)
+    assert "Images can be confined" in offline.stdout
+
+
+def test_it_gives_the_command_that_allows_user_namespaces(tmp_path):
+    # The limit is one of the new namespace alone, and no setting of the machine.
+    refusing = [
+        "unshare",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"',
+        "-",
+    ]
+    asyncio.run(find_bwrap(Progress()))
+    command = [*refusing, sys.executable, "-m", "seatrial", "doctor", "-o", "json"]
+    printed = subprocess.run(command, env=os.environ | {"SEATRIAL_BIN_DIR": str(tmp_path)}, capture_output=True).stdout
+    (found,) = [one for one in json.loads(printed)["findings"] if one["rule"] == "confinement-unavailable"]
+    assert (found["severity"], found["fix"]) == ("warning", "Allow them: sudo sysctl -w user.max_user_namespaces=15000")
 
 
 def test_it_tells_a_role_that_suffices_from_one_that_does_not(cluster):

@@ -10,11 +10,11 @@ import tarfile
 from pathlib import Path
 
 from seatrial.model.progress import Progress
-from seatrial.programs import conda
+from seatrial.pods.machine import ARCHITECTURES, find_crane
 from tests.support import registry
 from tests.support.node_programs import unpacked
 
-ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
+ARCHITECTURE = ARCHITECTURES[os.uname().machine]
 
 
 class Link(str):
@@ -23,7 +23,7 @@ class Link(str):
 
 @functools.cache
 def crane():
-    return asyncio.run(conda.find_program("crane", "crane", Progress()))
+    return asyncio.run(find_crane(Progress()))
 
 
 @functools.cache

@@ -20,8 +20,10 @@ import orjson
 from seatrial.model.addresses import mirrored, without_credentials
 from seatrial.model.document import Json, as_dict
 from seatrial.model.limits import MIB
+from seatrial.model.paths import ANY, find
 from seatrial.model.progress import Progress
 from seatrial.model.text import shorten
+from seatrial.pods.machine import ARCHITECTURES, find_crane
 from seatrial.pods.status import CannotRunError
 from seatrial.programs import conda
 
@@ -31,7 +33,6 @@ _DEEPEST_PATH = 100
 _LARGEST_CONFIG = 4 * MIB
 _PULL_SECONDS = 900
 _MOST_LINKS = 40
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _IS_REFERENCE = re.compile(r"[A-Za-z0-9\[][\w.:/@\[\]-]{0,1000}", re.ASCII).fullmatch
 _IS_DIGEST = re.compile(r"sha256:[0-9a-f]{64}").fullmatch
 _PULL_FIX = "Log in with `docker login` or `crane auth login`, or name a mirror under `mirrors` in the settings."
@@ -71,7 +72,7 @@ class Image:
 class ImageStore:
     def __init__(self, mirrors: Mapping[str, str], progress: Progress) -> None:
         self._mirrors, self._progress = mirrors, progress
-        self._architecture = _ARCHITECTURES[platform.machine()]
+        self._architecture = ARCHITECTURES[platform.machine()]
         # A tag is looked up once, so that it means one image for the whole run.
         self._pulled: dict[str, Image] = {}
 
@@ -80,7 +81,7 @@ class ImageStore:
             source = mirrored_image(reference, self._mirrors)
             try:
                 self._pulled[reference] = await self._pull(source)
-            except (OSError, ValueError, tarfile.TarError, conda.DownloadError) as error:
+            except (OSError, ValueError, tarfile.TarError) as error:
                 cause = without_credentials(str(error)) or f"it took more than {_PULL_SECONDS} s"
                 raise CannotRunError(f"could not pull {without_credentials(source)}: {cause}", _PULL_FIX) from None
         return self._pulled[reference]
@@ -109,23 +110,34 @@ class ImageStore:
                 f"{name} is built for {shorten(str(actual), 20)}, and this machine is {self._architecture}",
                 "Run this on a machine of the image's architecture.",
             )
+        manifest = orjson.loads(await self._crane(_read, "manifest", wanted, pinned))
+        if sum(size for _, size in find(manifest, ("layers", ANY, "size")) if isinstance(size, int)) > LARGEST_IMAGE:
+            raise CannotRunError(f"{name} is larger than the limit of {LARGEST_IMAGE // MIB:,} MiB")
+        if find(manifest, ("layers", ANY, "urls")):
+            raise CannotRunError(f"{name} has a layer that is kept outside its registry, which is not fetched")
         work = folder.with_name("partial")
         shutil.rmtree(work, ignore_errors=True)
         # An image may come from a private registry, so other users of the machine do not get to read it.
         work.mkdir(0o700)
         try:
             (work / "config.json").write_bytes(orjson.dumps(_checked_config(name, as_dict(described.get("config")))))
-            await self._crane(lambda stream: unpack(stream, work / "root", name), "export", wanted, pinned, "-")
+            # An export straight from the registry would not check the digests of the layers.
+            await self._crane(_read, "pull", wanted, pinned, str(work / "layers.tar"))
+            with (work / "layers.tar").open("rb") as layers:
+                (work / "layers.tar").unlink()
+                await self._crane(lambda files: unpack(files, work / "root", name), "export", "-", "-", stdin=layers)
             work.replace(folder)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
-    async def _crane(self, consume: Callable[[IO[bytes]], Result], *arguments: str) -> Result:
+    async def _crane(
+        self, consume: Callable[[IO[bytes]], Result], *arguments: str, stdin: IO[bytes] | int = subprocess.DEVNULL
+    ) -> Result:
         """Crane gets the user's environment, and with it their logins. `consume` reads its output in a thread."""
-        command = [str(await conda.find_program("crane", "crane", self._progress)), *arguments]
+        command = [str(await find_crane(self._progress)), *arguments]
         with (
             tempfile.TemporaryFile() as errors,
-            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as process,
+            subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=errors) as process,
         ):
 
             def consume_and_wait() -> Result:
@@ -155,11 +167,13 @@ class ImageStore:
 def mirrored_image(reference: str, mirrors: Mapping[str, str]) -> str:
     """A mirror of `docker.io` also serves the names that leave that registry out, such as `busybox`."""
     first, slash, _ = reference.partition("/")
-    if slash and (first == "localhost" or "." in first or ":" in first):
-        return mirrored(reference, mirrors)
-    for name in (reference, f"docker.io/{'' if slash else 'library/'}{reference}"):
+    names = [reference]
+    if not (slash and (first == "localhost" or "." in first or ":" in first)):
+        names.append(f"docker.io/{'' if slash else 'library/'}{reference}")
+    for name in names:
         if (source := mirrored(name, mirrors)) != name:
-            return source
+            # The mirror of a registry may be written as charts need it, with a scheme.
+            return source.rpartition("://")[2]
     return reference
 
 

@@ -7,8 +7,6 @@ the user's files.
 import asyncio
 import contextlib
 import os
-import platform
-import shutil
 import socket
 import subprocess
 import sys
@@ -21,21 +19,9 @@ from typing import Any
 import orjson
 
 from seatrial.model.limits import MIB
-from seatrial.model.progress import Progress
-from seatrial.model.text import shorten
-from seatrial.pods.status import CannotRunError, Limits
-from seatrial.programs import conda
+from seatrial.pods.machine import refusal
+from seatrial.pods.status import Limits
 
-# Each is a setting of the kernel, the value with which it refuses user namespaces, and one that allows them.
-_SWITCHES = (
-    ("user.max_user_namespaces", "0", "15000"),
-    ("kernel.unprivileged_userns_clone", "0", "1"),
-    ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
-)
-_IN_A_CONTAINER = (
-    "Run Seatrial outside a container, or start the container with `--security-opt seccomp=unconfined "
-    "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`. It needs Linux 5.14 or later."
-)
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store", "/home/linuxbrew/.linuxbrew")
 # The kernel's own limits lie this far beyond ours, so that we see a pod pass ours, and can say so.
 _SPARE_PROCESSES, _SPARE_BYTES = 64, 2048 * MIB
@@ -164,40 +150,3 @@ def _command(bwrap: Path, folders: Mapping[str, Path]) -> list[str | Path]:
     command += ["--dev", "/dev", "--dir", "/tmp", "--size", str(MIB), "--tmpfs", "/scratch"]
     command += ["--remount-ro", "/dev", "--remount-ro", "/"]
     return [*command, python, "-I", "-S", "/pause.py"]
-
-
-async def find_bwrap(progress: Progress) -> Path:
-    if (platform.system(), platform.machine()) not in (("Linux", "x86_64"), ("Linux", "aarch64")):
-        raise CannotRunError(
-            f"an image can be confined only on Linux on amd64 or arm64, and this is {platform.system()} "
-            f"on {platform.machine()}",
-            "Run this on Linux, such as in CI or in a virtual machine.",
-        )
-    if own := own_bwrap():
-        return own
-    try:
-        return (await conda.cached_program("bwrap", "bubblewrap", progress)).resolve()
-    except conda.DownloadError as error:
-        raise CannotRunError(str(error), "Install bubblewrap 0.8 or later with your package manager.") from None
-
-
-def own_bwrap() -> Path | None:
-    """Returns the one on PATH, unless it is older than 0.8, as Ubuntu 22.04's is."""
-    found = shutil.which("bwrap")
-    if found and b"--disable-userns" in subprocess.run([found, "--help"], capture_output=True).stdout:
-        return Path(found).resolve()
-    return None
-
-
-def refusal(said: str, settings: Path = Path("/proc/sys")) -> CannotRunError:
-    """Names the setting of the kernel that refuses user namespaces, if there is one."""
-    for name, refusing, allowing in _SWITCHES:
-        path = settings / name.replace(".", "/")
-        if path.exists() and path.read_text().strip() == refusing:
-            return CannotRunError(
-                f"this machine refuses user namespaces ({name} is {refusing}), and no image is run without them",
-                f"Allow them: sudo sysctl -w {name}={allowing}",
-            )
-    cause = shorten(said.strip().rpartition("\n")[2], 200)
-    reason = f"this machine refuses the user namespaces that confine an image ({cause})"
-    return CannotRunError(reason, _IN_A_CONTAINER)

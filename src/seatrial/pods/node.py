@@ -19,7 +19,8 @@ from seatrial.model.paths import value_at
 from seatrial.model.progress import Progress
 from seatrial.pods import certificates, objects, workloads
 from seatrial.pods.images import ImageStore
-from seatrial.pods.namespaces import find_bwrap, open_namespaces
+from seatrial.pods.machine import find_bwrap
+from seatrial.pods.namespaces import open_namespaces
 from seatrial.pods.network import open_network
 from seatrial.pods.objects import RESOURCES, NodeClient
 from seatrial.pods.pod import Pod, Runtime

@@ -64,6 +64,8 @@ def doctor(
             report.findings += checks.missing_programs()
             if not commands or {"check", "plan", "apply"}.intersection(commands):
                 await checks.check_sandbox(report, progress)
+            if not commands or {"check", "plan"}.intersection(commands):
+                await checks.check_confinement(report)
             await checks.check_cluster(cluster, commands, resources or ("*.*",), report)
 
     run_async(work())

@@ -14,6 +14,12 @@ SANDBOX_UNAVAILABLE = Rule(
     "The private API server can neither be started nor downloaded, so `check` and `plan` cannot run.",
     "Run `seatrial doctor --fill-cache` where there is a network and copy the cache, or set SEATRIAL_BIN_DIR.",
 )
+CONFINEMENT_UNAVAILABLE = Rule(
+    "confinement-unavailable",
+    Severity.WARNING,
+    "This machine cannot confine an image, so with `--run-operator` the operator is unverified. Everything else works.",
+    "Run the command that `seatrial doctor` prints, which allows user namespaces.",
+)
 CLUSTER_UNREACHABLE = Rule(
     "cluster-unreachable",
     Severity.WARNING,
