@@ -89,6 +89,8 @@ async def open_release_sandbox(
     disabled = ["NamespaceLifecycle", "ServiceAccount", *(() if calls_webhooks else _WEBHOOK_PLUGINS)]
     flags = [
         *_FLAGS,
+        # Before Kubernetes 1.31, a pod whose role allows /logs could read this machine's /var/log.
+        "--enable-logs-handler=false",
         f"--disable-admission-plugins={','.join(disabled)}",
         f"--service-cluster-ip-range={','.join(map(str, ranges))}",
     ]
