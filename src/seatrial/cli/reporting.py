@@ -37,17 +37,7 @@ class Reporting:
 
     @cached_property
     def settings(self) -> "Settings | None":
-        if self.base:
-            return self.base[0]
-        if not (self.settings_file or _DEFAULT_SETTINGS.exists()):
-            return None
-        if not (self.settings_file or _DEFAULT_SETTINGS.resolve().is_relative_to(Path.cwd())):
-            # A pull request can add the link, and a mistake in the file is quoted.
-            raise click.UsageError(f"{_DEFAULT_SETTINGS} leads out of this folder; to use it, name it with --settings")
-        from seatrial.model.settings import Settings
-        from seatrial.model.user_files import load
-
-        return load(self.settings_file or _DEFAULT_SETTINGS, Settings)[0]
+        return self.base[0] if self.base else load_settings(self.settings_file)
 
     def of_base(self, reference: str) -> "Reporting":
         from seatrial.gitops.base_settings import base_settings
@@ -75,6 +65,18 @@ class Reporting:
         for output, file in copies:
             file.write_text(render(output, report, replace(options, color=False)), "utf-8", "backslashreplace")
         return int(report.fails(Gate(self.fail_on)))
+
+
+def load_settings(file: Path | None = None) -> "Settings | None":
+    if not (file or _DEFAULT_SETTINGS.exists()):
+        return None
+    if not (file or _DEFAULT_SETTINGS.resolve().is_relative_to(Path.cwd())):
+        # A pull request can add the link, and a mistake in the file is quoted.
+        raise click.UsageError(f"{_DEFAULT_SETTINGS} leads out of this folder; to use it, name it with --settings")
+    from seatrial.model.settings import Settings
+    from seatrial.model.user_files import load
+
+    return load(file or _DEFAULT_SETTINGS, Settings)[0]
 
 
 def print_manifests(objects: list[dict[str, Any]], output: str) -> None:

@@ -53,6 +53,8 @@ class ManifestSource:
 
     def through(self, mirrors: Mapping[str, str]) -> "ManifestSource":
         """Returns the source as it is fetched. It keeps its name, so reports say what the user wrote."""
+        if self.mirrors:
+            return self
         is_remote = self.form in (SourceForm.URL, SourceForm.HELM) and "://" in self.target
         return replace(self, target=mirrored(self.target, mirrors) if is_remote else self.target, mirrors=mirrors)
 

@@ -55,6 +55,7 @@ def webhook(
     import asyncio
 
     from seatrial.cli.progress import drawn_progress
+    from seatrial.cli.reporting import load_settings
     from seatrial.cli.signals import run_async
     from seatrial.conversion.round_trip import RoundTrip
     from seatrial.conversion.rules import parse_rules
@@ -73,7 +74,8 @@ def webhook(
         raise click.UsageError("--print manifests needs --image")
     rules_text = read_file(rules_file)
     rules = parse_rules(rules_text, str(rules_file))
-    release = run_async(load_release(flags.source(crds), flags.options(ClusterOptions())))
+    reading, settings = flags.options(ClusterOptions()), load_settings()
+    release = run_async(load_release(flags.source(crds), settings.reading(reading) if settings else reading))
     served = coverage.served_crds(rules, list(release.crds.values()))
     with drawn_progress() as log:
         for warning in dict.fromkeys(coverage.warnings(rules, served)):
