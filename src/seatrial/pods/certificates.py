@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from seatrial.kube.client import JSON_PATCH, METADATA_ONLY
+from seatrial.kube.informer import NamespacedName
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.kube.waiting import SANDBOX_INTERVAL, wait_until
 from seatrial.model.document import Json, as_dict, metadata_of
@@ -58,8 +59,8 @@ class Certificates:
         self._node, self._client = client, client.client
         self._authority_key = ec.generate_private_key(ec.SECP256R1())
         self._authority = self._sign(_AUTHORITY, self._authority_key, [], is_authority=True)
-        # These are the objects that ask for a caBundle.
-        self.injected: set[tuple[Resource, str]] = set()
+        # For each object that asks for a caBundle, these are the Certificate and the Secret that it comes from.
+        self.sources: dict[tuple[Resource, str], set[NamespacedName]] = {}
 
     async def are_served(self) -> bool:
         return (await self._client.request("GET", CERTIFICATES.path(), params={"limit": "1"})).ok
@@ -102,10 +103,8 @@ class Certificates:
         described = await self._client.request("GET", path, accept=METADATA_ONLY)
         annotations = as_dict(metadata_of(described.body).get("annotations"))
         if not annotations.keys() & {_FROM_CERTIFICATE, _FROM_SECRET}:
-            self.injected.discard((resource, name))
             return
-        self.injected.add((resource, name))
-        if not (bundle := await self._bundle(annotations)):
+        if not (bundle := await self._bundle(annotations, self.sources.setdefault((resource, name), set()))):
             return
         patch = [
             {"op": "add", "path": "".join(f"/{step}" for step in (*place, "caBundle")), "value": bundle}
@@ -117,11 +116,13 @@ class Certificates:
             reply = await self._client.request("PATCH", path, patch, params=params, content_type=JSON_PATCH)
             reply.require(f"inject a caBundle into {name}")
 
-    async def _bundle(self, annotations: Json) -> str | None:
+    async def _bundle(self, annotations: Json, sources: set[NamespacedName]) -> str | None:
         namespace, _, name = (annotations.get(_FROM_CERTIFICATE) or annotations.get(_FROM_SECRET, "")).partition("/")
         if name and annotations.get(_FROM_CERTIFICATE):
+            sources.add((namespace, name))
             certificate = await self._client.request("GET", CERTIFICATES.path(namespace, name))
             name = str(value_at(certificate.body, ("spec", "secretName"), ""))
+        sources.add((namespace, name))
         secret = await self._node.get("Secret", namespace, name) if name else None
         return str(value_at(secret, ("data", "ca.crt"), "")) or None
 

@@ -5,19 +5,20 @@ import contextlib
 import functools
 import itertools
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from seatrial.kube.client import Retries
-from seatrial.kube.informer import Informer, NamespacedName, StreamingClient
-from seatrial.kube.resources import Resource
+from seatrial.kube.informer import StreamingClient
 from seatrial.kube.response import ApiError
 from seatrial.kube.waiting import SANDBOX_INTERVAL, WaitTimeoutError, wait_until
 from seatrial.model.document import Json, ObjectRef, as_dict, metadata_of
 from seatrial.model.paths import value_at
 from seatrial.model.progress import Progress
-from seatrial.pods import certificates, objects, workloads
+from seatrial.pods import objects
+from seatrial.pods.controllers import Controllers
 from seatrial.pods.images import ImageStore
 from seatrial.pods.machine import find_bwrap
 from seatrial.pods.namespaces import open_namespaces
@@ -25,9 +26,8 @@ from seatrial.pods.network import open_network
 from seatrial.pods.objects import RESOURCES, NodeClient
 from seatrial.pods.pod import Pod, Runtime
 from seatrial.pods.release import images_in, running_workloads
-from seatrial.pods.services import API_SERVICE, Services
+from seatrial.pods.services import API_SERVICE
 from seatrial.pods.status import NODE_NAME, CannotRunError, Limits, PodStatus
-from seatrial.pods.work_queue import WORKERS, WorkQueue
 from seatrial.programs.scratch import private_folder, short_socket_path
 from seatrial.sandbox.release import ReleaseSandbox
 
@@ -54,18 +54,23 @@ class Node:
     """
 
     def __init__(self, runtime: Runtime, client: StreamingClient, images: ImageStore) -> None:
-        self._runtime, self._streaming, self._images = runtime, client, images
-        self._client, self._queue = NodeClient(client), WorkQueue()
-        self._informers: dict[str, Informer] = {}
-        self._watched: dict[Resource, Informer] = {}
-        self._statuses = workloads.WorkloadStatuses(self._client, self._informers, runtime.network.new_address)
-        self.services = Services(self._client, runtime.network, self._live_pods)
-        self._certificates = certificates.Certificates(self._client)
-        self._has_cert_manager = False
+        self._runtime, self._client, self._images = runtime, NodeClient(client), images
+        self._controllers = Controllers(client, runtime.network, self._live_pods)
+        self._queue, self.services = self._controllers.queue, self._controllers.services
         self._started: list[_Started] = []
-        self._service_keys: set[NamespacedName] = set()
         self._serials, self._earlier_cpu_seconds = itertools.count(1), 0.0
-        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.services.expose_api_server(self._runtime.api_address)
+            await self._controllers.start()
+        except BaseException:
+            await _cancel(self._controllers.tasks)
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await _cancel([*(started.task for started in self._started if started.task), *self._controllers.tasks])
 
     @property
     def is_idle(self) -> bool:
@@ -84,15 +89,7 @@ class Node:
         for workload in running_workloads(manifests):
             for image in images_in(workload):
                 await self._images.pull(image)
-        self._has_cert_manager = self._has_cert_manager or certificates.is_cert_manager(manifests)
-        if self._has_cert_manager or certificates.CERTIFICATES.name in self._informers:
-            return
-        if certificates.expects_cert_manager(manifests):
-            await self._certificates.install_crds()
-        if await self._certificates.are_served():
-            await self._watch(certificates.CERTIFICATES.name, certificates.CERTIFICATES, self._certificate_changed)
-            for resource in certificates.INJECTED:
-                await self._watch(resource.name, resource, functools.partial(self._inject, resource), True)
+        await self._controllers.stand_in_for_cert_manager(manifests)
 
     async def start(self, manifests: Sequence[Json], namespace: str, release: str = "") -> None:
         """Replaces the release's pods by one for each of its workloads, as the server has them now."""
@@ -144,8 +141,7 @@ class Node:
             return self.is_idle and (are_ready() or all(pod.waiting for pod in pods))
 
         with contextlib.suppress(WaitTimeoutError):
-            # The informers may not have heard yet of what was last written.
-            await self._load(certificates.CERTIFICATES, *certificates.INJECTED)
+            await self._controllers.catch_up_on_certificates()
             await wait_until(is_decided, "the release's pods", timeout, SANDBOX_INTERVAL)
         return are_ready() and not any(pod.is_crash_looping for pod in statuses())
 
@@ -162,7 +158,7 @@ class Node:
             return
         running = [pod.name for pod in self._live_pods()]
         params = {"labelSelector": "!apiserver.kubernetes.io/identity"}
-        async for lease in self._streaming.items(RESOURCES["Lease"].path(), params=params):
+        async for lease in self._client.client.items(RESOURCES["Lease"].path(), params=params):
             if not any(name in value_at(lease, ("spec", "holderIdentity"), "") for name in running):
                 with contextlib.suppress(ApiError):
                     await self._client.delete("Lease", lease)
@@ -188,7 +184,7 @@ class Node:
 
     def _has_run(self, job: Json) -> bool:
         key = ("Job", job["metadata"]["namespace"], job["metadata"]["name"])
-        return key in self._statuses.real and bool(as_dict(job.get("status")).get("succeeded"))
+        return key in self._controllers.statuses.real and bool(as_dict(job.get("status")).get("succeeded"))
 
     def _live_pods(self) -> list[Pod]:
         return [started.pod for started in self._started if not started.pod.is_stopped]
@@ -213,16 +209,13 @@ class Node:
         described["status"] = objects.pod_addresses(self._runtime.network.new_address())
         pod = Pod(self._runtime, release, ref, described, images, attempts, self._pod_changed)
         started = _Started(pod, workload, replica_set, workload if kind == "Pod" else None)
-        self._statuses.real[kind, pod.namespace, workload["metadata"]["name"]] = False
+        self._controllers.statuses.real[kind, pod.namespace, workload["metadata"]["name"]] = False
         return started
 
     async def _launch(self, fresh: Sequence[_Started]) -> None:
         """A pod's Services have their names before its first container starts."""
         self._started += fresh
-        await self._load(RESOURCES["Service"])
-        for key in sorted(self._service_keys):
-            if self.services.concerns(key, service := self._informers["Service"].get(*key)):
-                await self.services.route(key, service)
+        await self._controllers.route_services()
         for started in fresh:
             self.services.write_hosts(started.pod)
             # The pod runs even if a webhook refuses its object: that webhook may be waiting for this very pod.
@@ -234,19 +227,18 @@ class Node:
     async def _end(self, started: _Started) -> None:
         started.pod.is_stopped = True
         if started.task:
-            started.task.cancel()
-            await _wait_for_end([started.task])
+            await _cancel([started.task])
         self._pod_changed(started.pod)
 
     def _pod_changed(self, pod: Pod) -> None:
         started = next(started for started in self._started if started.pod is pod)
         key = (pod.workload.kind, pod.namespace, started.workload["metadata"]["name"])
-        self._statuses.real[key] = pod.is_ready
+        self._controllers.statuses.real[key] = pod.is_ready
         if pod.workload.kind != "Pod":
-            self._queue.add(key, functools.partial(self._statuses.sync, *key))
+            self._controllers.workload_changed(key[0], key[1:])
         self._queue.add(("pod", pod.address), functools.partial(self._report, started))
         for service in self.services.selecting(pod):
-            self._service_changed(service)
+            self._controllers.service_changed(service)
         if pod.is_ready:
             self._queue.retry_now()
 
@@ -281,72 +273,11 @@ class Node:
             await self._client.delete("Pod", earlier)
         return await self._client.apply(described)
 
-    async def _open(self) -> None:
-        self._tasks += [asyncio.create_task(self._queue.run_worker()) for _ in range(WORKERS)]
-        await self.services.expose_api_server(self._runtime.api_address)
-        for kind in workloads.KINDS:
-            await self._watch(kind, RESOURCES[kind], functools.partial(self._workload_changed, kind))
-        for kind in ("Secret", "ConfigMap"):
-            await self._watch(kind, RESOURCES[kind], functools.partial(self._input_changed, kind), True)
-        await self._watch("Service", RESOURCES["Service"], self._service_changed)
 
-    async def _close(self) -> None:
-        pods = [started.task for started in self._started if started.task]
-        for task in (*pods, *self._tasks):
-            task.cancel()
-        await _wait_for_end([*pods, *self._tasks])
-
-    async def _watch(
-        self, name: str, resource: Resource, changed: Callable[[NamespacedName], None], metadata_only: bool = False
-    ) -> None:
-        informer = self._informers[name] = Informer(resource, lambda key, _: changed(key), metadata_only=metadata_only)
-        self._watched[resource] = informer
-        await informer.load(self._streaming, None)
-        self._tasks.append(asyncio.create_task(informer.run(self._streaming, None, Progress())))
-
-    async def _load(self, *resources: Resource) -> None:
-        for resource in resources:
-            if resource in self._watched:
-                await self._watched[resource].load(self._streaming, None)
-
-    def _workload_changed(self, kind: str, key: NamespacedName) -> None:
-        self._queue.add((kind, *key), functools.partial(self._statuses.sync, kind, *key))
-        owner = (key[0], key[1].rpartition("-")[0])
-        if kind == "Pod" and self._informers[kind].get(*key) is None and self._informers["StatefulSet"].get(*owner):
-            self._workload_changed("StatefulSet", owner)
-
-    def _input_changed(self, kind: str, key: NamespacedName) -> None:
-        for pod in self._live_pods():
-            if pod.namespace == key[0] and (kind, key[1]) in pod.inputs.references:
-                self._queue.add(("volumes", pod.address), pod.refresh_volumes)
-        if kind == "Secret":
-            for resource, name in self._certificates.injected:
-                self._inject(resource, ("", name))
-
-    def _service_changed(self, key: NamespacedName) -> None:
-        async def sync() -> None:
-            await self.services.route(key, self._informers["Service"].get(*key))
-            await self.services.publish_endpoints(key)
-
-        self._service_keys.add(key)
-        if self.services.concerns(key, self._informers["Service"].get(*key)):
-            self._queue.add(("Service", *key), sync)
-
-    def _certificate_changed(self, key: NamespacedName) -> None:
-        async def issue() -> None:
-            if certificate := self._watched[certificates.CERTIFICATES].get(*key):
-                await self._certificates.issue(certificate)
-                for resource, name in self._certificates.injected:
-                    self._inject(resource, ("", name))
-
-        self._queue.add(("Certificate", *key), issue)
-
-    def _inject(self, resource: Resource, key: NamespacedName) -> None:
-        self._queue.add((resource.name, *key), functools.partial(self._certificates.inject, resource, key[1]))
-
-
-async def _wait_for_end(tasks: Sequence[asyncio.Task[None]]) -> None:
+async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
     """A task that failed by itself has met a bug, which must not go unseen."""
+    for task in tasks:
+        task.cancel()
     for result in await asyncio.gather(*tasks, return_exceptions=True):
         if isinstance(result, Exception):
             raise result
@@ -370,9 +301,7 @@ async def open_node(
         client = await stack.enter_async_context(StreamingClient(sandbox.plane.target, Retries(attempts=2)))
         api_address, ca_bundle = await _api_address(NodeClient(client)), sandbox.plane.certificate.read_bytes()
         runtime = Runtime(client, network, bwrap, limits, folder, ca_bundle, api_address)
-        node = Node(runtime, client, ImageStore(mirrors or {}, progress))
-        stack.push_async_callback(node._close)
-        await node._open()
+        node = await stack.enter_async_context(Node(runtime, client, ImageStore(mirrors or {}, progress)))
         sandbox.egress.dialer = node.services.dial_for_api_server
         stack.callback(setattr, sandbox.egress, "dialer", None)
         yield node

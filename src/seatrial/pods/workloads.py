@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from seatrial.kube.informer import Informer
+from seatrial.kube.resources import Resource
 from seatrial.model.document import Json, as_dict
 from seatrial.model.paths import ANY, find, value_at
 from seatrial.pods.objects import (
@@ -18,7 +19,8 @@ from seatrial.pods.objects import (
 )
 from seatrial.pods.status import NODE_LABEL, ContainerStatus
 
-KINDS = ("Deployment", "StatefulSet", "DaemonSet", "Job", "Pod", "PersistentVolumeClaim")
+# Pods come first, since the status of a StatefulSet is made from them.
+KINDS = ("Pod", "Deployment", "StatefulSet", "DaemonSet", "Job", "PersistentVolumeClaim")
 # A StatefulSet gets no more Pod objects than this, whatever its status says.
 _MOST_PODS = 50
 
@@ -27,13 +29,15 @@ Key = tuple[str, str, str]
 
 
 class WorkloadStatuses:
-    def __init__(self, client: NodeClient, informers: Mapping[str, Informer], new_address: Callable[[], str]) -> None:
+    def __init__(
+        self, client: NodeClient, informers: Mapping[Resource, Informer], new_address: Callable[[], str]
+    ) -> None:
         self._client, self._informers, self._new_address = client, informers, new_address
         # For each workload whose pod really runs, this says whether that pod is ready.
         self.real: dict[Key, bool] = {}
 
     async def sync(self, kind: str, namespace: str, name: str) -> None:
-        data = self._informers[kind].get(namespace, name)
+        data = self._informers[RESOURCES[kind]].get(namespace, name)
         if data is None:
             return
         # The items of a list have no kind.
@@ -42,7 +46,7 @@ class WorkloadStatuses:
             if kind == "Pod" and data["metadata"].get("deletionGracePeriodSeconds"):
                 await self._client.delete(kind, data)
         elif status := await self._status(data, self.real.get((kind, namespace, name))):
-            self._informers[kind].remember(await self._client.set_status(RESOURCES[kind], data, status))
+            self._informers[RESOURCES[kind]].remember(await self._client.set_status(RESOURCES[kind], data, status))
 
     async def _status(self, data: Json, is_really_ready: bool | None) -> Json | None:
         spec, status = data["spec"], as_dict(data.get("status"))
@@ -77,19 +81,19 @@ class WorkloadStatuses:
 
     async def _sync_stateful_pods(self, stateful_set: Json) -> list[str]:
         """Returns the revision of each pod that stays at an older one, since its operator replaces pods itself."""
-        spec, metadata, pods = stateful_set["spec"], stateful_set["metadata"], self._informers["Pod"]
+        spec, metadata, pods = stateful_set["spec"], stateful_set["metadata"], self._informers[RESOURCES["Pod"]]
         first, strategy = value_at(spec, ("ordinals", "start"), 0), as_dict(spec.get("updateStrategy"))
         partition = value_at(strategy, ("rollingUpdate", "partition"), 0)
         revision, outdated = revision_of(stateful_set), []
         for index in range(_MOST_PODS):
             pod = pods.get(metadata["namespace"], f"{metadata['name']}-{first + index}")
             is_wanted = index < spec.get("replicas", 1)
-            if pod is None and not is_wanted:
+            is_own = metadata["uid"] in [uid for _, uid in find(pod, ("metadata", "ownerReferences", ANY, "uid"))]
+            if not (is_wanted or is_own):
                 break
             if pod is not None:
                 has = pod["metadata"].get("labels", {}).get(REVISION_LABEL, "")
                 is_held = strategy.get("type") == "OnDelete" or index < partition
-                is_own = metadata["uid"] in [uid for _, uid in find(pod, ("metadata", "ownerReferences", ANY, "uid"))]
                 if not (is_wanted and is_own and (has == revision or is_held)):
                     await self._client.delete("Pod", pod)
                     pod = None
