@@ -178,7 +178,7 @@ def _dry_run_report(execution: "Execution") -> "Report":
 
 def _report(execution: "Execution") -> "Report":
     from seatrial.model.findings import Coverage, Gate, Report
-    from seatrial.upgrade.reports import plan_report, run_report
+    from seatrial.upgrade.reports import dependant_report, plan_report, run_report
     from seatrial.upgrade.reports.run_status import RunState
 
     plan, record, folder = execution.plan, execution.record, execution.folder
@@ -201,6 +201,8 @@ def _report(execution: "Execution") -> "Report":
             report.remarks.append(plan_report.accepted_risks(record.plan))
         if record.status == "applied":
             report.remarks += run_report.secrets_in_cluster(record)
+        if record.status == "rolled-back":
+            report.remarks += dependant_report.after_rollback(record)
         if record.status in _ENDINGS:
             report.remarks.append(_ENDINGS[record.status].format(folder))
         else:

@@ -40,10 +40,14 @@ _UNVERIFIED = "dependants are unverified"
 _SERVICES = ("seatrial.dev", ("authorizationservices",))
 
 _READING = (Grant(CRDS.group, (CRDS.plural,), ("get", "list")), Grant(YOURS, ("",), ("get", "list")))
-_DEPENDANTS = (
+_STRANDED = (
     Grant("*", ("*",), ("list",), _UNVERIFIED),
     Grant("", ("secrets", "configmaps"), ("get",), "Helm releases are unverified"),
-    Grant(PATHS, ("/metrics",), ("get",), "requests at old versions are unverified"),
+)
+_DEPENDANTS = (*_STRANDED, Grant(PATHS, ("/metrics",), ("get",), "requests at old versions are unverified"))
+_REPAIRING = (
+    Grant("", ("secrets", "configmaps"), ("update",), "Helm releases are not repaired"),
+    Grant("*", ("*",), ("get", "patch"), "owner references are not repaired"),
 )
 _EDITING_CRDS = Grant(CRDS.group, (CRDS.plural, f"{CRDS.plural}/status"), ("patch",), names=(YOURS,))
 _REWRITING = (
@@ -55,6 +59,7 @@ _REWRITING = (
 )
 _PLANNING = (
     *_READING,
+    *_STRANDED,
     Grant("", ("namespaces",), ("get",), names=("kube-system",)),
     Grant("", ("namespaces",), ("list",), "no owner by a namespace's label"),
     Grant("kustomize.toolkit.fluxcd.io", ("kustomizations",), ("list",), "Flux must be vouched for"),
@@ -80,6 +85,7 @@ ROLES: dict[str, tuple[Grant, ...]] = {
     "storage": (*_READING, *_DEPENDANTS),
     "migrate": (*_READING, *_REWRITING),
     "retire": (*_READING, *_DEPENDANTS, *_REWRITING[:3]),
+    "repair": (*_READING, *_STRANDED, *_REPAIRING),
     "plan": _PLANNING,
     "apply": _UPGRADING,
     "rollback": _UPGRADING,

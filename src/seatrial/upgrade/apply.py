@@ -36,6 +36,7 @@ from seatrial.model.text import join_names, shorten
 from seatrial.programs.scratch import private_folder
 from seatrial.upgrade import preflight
 from seatrial.upgrade.consent import Consent, consent_to
+from seatrial.upgrade.dependants.checks import await_owners, check_dependants
 from seatrial.upgrade.execution.chain import run_apply, run_rollback
 from seatrial.upgrade.execution.crds import unexpected_crds
 from seatrial.upgrade.execution.own_checks import BEFORE, DRY_RUN, OwnChecks
@@ -220,8 +221,14 @@ class Execution:
         await preflight.require_cluster(self.client, plan)
         journal = self.record.journal if self.record else None
         await self._refuse_on(plan, await unexpected_crds(self.client, plan, journal))
+        has_begun = journal and journal.find("step")
+        if not (has_begun or self.is_dry_run):
+            await await_owners(self.client, plan, self.options.timeout, self.progress)
+            # The window may have closed meanwhile.
+            stop_on(preflight.check_dates(plan))
         findings = await self._check_owners(plan)
-        if not (journal and journal.find("step")):
+        if not has_begun:
+            findings += await check_dependants(self.client, plan, self.ledger, self.progress)
             findings += await preflight.changed_release(self.client, plan, pinned[0])
             findings += await preflight.recheck(self.client, plan, scratch, self.progress)
             findings += await self._missing_workloads(plan.hops[0])

@@ -11,9 +11,11 @@ from seatrial.kube.client import Client
 from seatrial.kube.durations import parse_duration
 from seatrial.kube.kubeconfig import resolve_target
 from seatrial.kube.objects import ObjectClient
+from seatrial.kube.owners import OwnerIndex
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.document import digest_of
 from seatrial.model.findings import CheckCount, Coverage, Finding, Gate, Report, Severity
+from seatrial.model.ledger import Ledger
 from seatrial.model.paths import value_at
 from seatrial.model.progress import Progress
 from seatrial.model.rules.upgrade import NO_ORDER, REHEARSAL_UNVERIFIED
@@ -26,7 +28,10 @@ from seatrial.rehearsal.probe import OperatorProbe
 from seatrial.rehearsal.runner import OperatorRunner, SandboxRunner
 from seatrial.rewrite.late_writes import request_timeout
 from seatrial.sandbox.webhook_proxy import Webhook
+from seatrial.storage.dependants.stranded import Stranded
+from seatrial.upgrade.dependants.checks import DependantCheck, find_stranded, note_search
 from seatrial.upgrade.execution.own_checks import pin_checks
+from seatrial.upgrade.formats.dependants import DependantPolicy, DependantsPlan
 from seatrial.upgrade.formats.plan import Hop, OwnerScope, Plan
 from seatrial.upgrade.formats.upgrade_file import UpgradeFile
 from seatrial.upgrade.owners import check_owners, find_managed
@@ -34,6 +39,7 @@ from seatrial.upgrade.planning.durations import with_waits
 from seatrial.upgrade.planning.hop_check import blocks_plan, severities_in_force, with_settings
 from seatrial.upgrade.planning.hops import HopPlanner
 from seatrial.upgrade.planning.inputs import PlanInputs, read_inputs
+from seatrial.upgrade.planning.notices import owner_notices
 from seatrial.upgrade.planning.order_search import STEPS, OrderSearch
 from seatrial.upgrade.planning.runners import RunnerFactory
 from seatrial.upgrade.planning.signers import ObjectOwners, owner_scopes, signers_of
@@ -119,7 +125,12 @@ class _Planner:
         if not is_reached or blocks_plan(result.findings, settings):
             return
         result.findings += hops.unused_rules()
-        search = OrderSearch(self._draft(hops, scopes), hops.states)
+        ledger = Ledger()
+        draft, stranded = await self._with_dependants(self._draft(hops, scopes), result, ledger)
+        if blocks_plan(result.findings, settings):
+            result.findings += ledger.findings()
+            return
+        search = OrderSearch(draft, hops.states, stranded, ledger=ledger)
         for part in (*inputs.unverified, *hops.unverified):
             search.mark_unverified(STEPS, part, part)
         result.is_whole = await self._find_order(search)
@@ -154,6 +165,18 @@ class _Planner:
             inventory={one["metadata"]["uid"]: one["metadata"]["resourceVersion"] for one in inputs.state.objects},
             crds=hops.crds,
         )
+
+    async def _with_dependants(self, draft: Plan, result: PlanResult, ledger: Ledger) -> tuple[Plan, Stranded]:
+        """Adds who depends on a version that goes, and what each owner is told. Also returns what to rehearse."""
+        check = DependantCheck(draft, DependantPolicy(self.request.spec.dependants))
+        found = await find_stranded(self.client, check.moves, self.progress)
+        note_search(ledger, check.moves, found)
+        result.findings += check.findings(found)
+        dependants = DependantsPlan(policy=check.policy, found=check.dependants(found))
+        notices = owner_notices(draft, self.inputs.state, found, await OwnerIndex.read(self.client))
+        is_default = dependants == DependantsPlan(policy=DependantPolicy.REFUSE)
+        plan = draft.model_copy(update={"dependants": None if is_default else dependants, "notices": notices or None})
+        return plan, check.to_repair(found)
 
     async def _find_order(self, search: OrderSearch) -> bool:
         request, inputs, options, progress = self.request, self.inputs, self.options, self.progress

@@ -13,6 +13,7 @@ from seatrial.model.findings import Finding
 from seatrial.model.install_plan import InstallPlan
 from seatrial.model.rules.upgrade import RIGHT_MISSING
 from seatrial.model.text import join_names
+from seatrial.storage.dependants.stranded import Stranded
 from seatrial.upgrade.formats.plan import CrdPlan, Hop, Order, Plan
 from seatrial.upgrade.formats.record import LEASE
 
@@ -45,6 +46,18 @@ async def missing_rights(client: Client, plan: Plan) -> list[Finding]:
             own = [one for one in narrower if not await _is_allowed(client, one)]
             refused[access.subject] += own if len(own) < len(narrower) else [access]
     return [_finding(subject, accesses) for subject, accesses in refused.items() if accesses]
+
+
+async def missing_rights_to_repair(client: Client, found: Stranded) -> list[Finding]:
+    needs = [(verb, one.newest.driver, one.newest.namespace) for one in found.releases for verb in ("get", "update")]
+    needs += [(verb, one.resource, one.ref.namespace or "") for one in found.referrers for verb in ("get", "patch")]
+    refused: dict[str, list[_Access]] = defaultdict(list)
+    for verb, resource, namespace in dict.fromkeys(needs):
+        access = _Access(verb, resource.group, resource.plural, namespace=namespace)
+        if not await _is_allowed(client, access):
+            refused[access.subject].append(access)
+    fix = "A repair needs that. Give this user the role of `seatrial repair`."
+    return [replace(_finding(subject, own), fix=fix, variant=f"repair {subject}") for subject, own in refused.items()]
 
 
 async def _is_allowed(client: Client, access: _Access) -> bool:

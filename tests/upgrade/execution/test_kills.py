@@ -1,13 +1,16 @@
 """`apply` and `rollback` are killed after every write that changes something, and run again."""
 
 import os
+import re
 import subprocess
 
 import pytest
 
+from seatrial.kube.helm_releases import decode_release
 from seatrial.kube.resources import CRDS, Resource
 from tests.support.command import SEATRIAL, in_process
 from tests.support.crds import INTEGER, STRING, obj, write
+from tests.support.dependants import SECRETS, Application, Child
 from tests.support.deployments import DEPLOYMENTS, deployment
 from tests.support.faults import Proxy, status
 from tests.support.hooks import Webhooks
@@ -48,6 +51,7 @@ class Killer:
             objects.append(crd := world.server.request("GET", CRDS.path(name=f"widgets.{group}")).body)
             for version in [one["name"] for one in crd.get("spec", {}).get("versions", []) if one["storage"]]:
                 objects += world.server.request("GET", Resource(group, version, "widgets").path()).body.get("items", [])
+        objects += dependants_of(world)
         return [data["metadata"].get("resourceVersion") for data in objects]
 
     def _before(self, _):
@@ -61,6 +65,12 @@ class Killer:
             self._is_due = True
             if self.kills % 2:
                 self._process.kill()
+
+
+def dependants_of(world):
+    """Returns the Secrets that hold this world's Helm records, or that its Widgets own."""
+    secrets = world.server.request("GET", SECRETS).body["items"]
+    return [one for one in secrets if world.group.partition(".")[0] in re.split(r"[.-]", one["metadata"]["name"])]
 
 
 def through_a_bridge(world):
@@ -84,6 +94,17 @@ def from_an_even_older_version(world):
     leave_one_behind()
     world.describe(world.crd({NEW: SIZED}), steps=None, bridge=False).planned()
     return leave_one_behind
+
+
+def with_repairs(world):
+    """No object changes its content, so most writes are those of the repair."""
+    world.install(world.crd({OLD: SIZED, NEW: SIZED}), sizes=[])
+    Application(world, "basket").deploy(OLD, {"size": 1}).deploy(OLD, {"size": 2})
+    Child(world, "basket", OLD)
+    # A rollback does not send field managers back to a version that is not stored.
+    succeeded(in_process("migrate", world.name, "--settle=0s", f"--kubeconfig={world.kubeconfig}"))
+    world.has_roles = False
+    world.describe(world.crd({NEW: SIZED}), steps=None, bridge=False, dependants="repair").planned()
 
 
 def by_way_of_another_release(world):
@@ -112,6 +133,7 @@ def through_a_webhook(world):
     [
         (through_a_bridge, 12),
         (from_an_even_older_version, 2),
+        (with_repairs, 5),
         (by_way_of_another_release, 6),
         (into_another_group, 2),
         (through_a_webhook, 4),
@@ -125,7 +147,13 @@ def test_the_end_state_is_that_of_a_run_that_was_never_killed(world, prepare, le
             name: (data["spec"], data["metadata"]["annotations"])
             for name, data in world.etcd(f"next.{world.group}").items()
         }
-        return world.state(), operator.get("spec"), operator["metadata"].get("annotations"), copies
+        dependants = [
+            (one["metadata"]["ownerReferences"], one["metadata"]["managedFields"])
+            if "ownerReferences" in one["metadata"]
+            else decode_release(one | {"kind": "Secret"})
+            for one in dependants_of(world)
+        ]
+        return world.state(), operator.get("spec"), operator["metadata"].get("annotations"), copies, dependants
 
     start_over = prepare(world)
     before = state()

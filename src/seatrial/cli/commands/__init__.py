@@ -12,6 +12,7 @@ SUMMARIES = {
         "webhook": "Serve the same rules as a conversion webhook.",
         "storage": "Show what is stored at which version, and who uses an old one.",
         "migrate": "Rewrite stored objects at the storage version, without loss.",
+        "repair": "Move Helm releases and owner references off an old version.",
         "retire": "Stop serving an old version of a CRD, then remove it.",
     },
     "Run a change": {

@@ -6,6 +6,7 @@
     migrate_first, move, store      restore_objects                 object_steps.py
     move, behind a webhook          restore_via_webhook, before it  webhook_steps.py
     move, to another group or kind  delete_copies                   copy_steps.py
+    move_dependants                 restore_dependants              dependant_steps.py
     verify_upgrade                  verify_rollback                 crd_steps.py
 
 The plan gives the order of an upgrade. The states in rollback_states.py give that of a rollback. Each step works out
@@ -19,7 +20,14 @@ from seatrial.model.rules.upgrade import EDIT_BLOCKS_ROLLBACK
 from seatrial.model.stopped import UpgradeStoppedError, stop_on
 from seatrial.model.text import join_names
 from seatrial.rewrite.transient import retry_transient
-from seatrial.upgrade.execution import copy_steps, crd_steps, object_steps, operator_steps, webhook_steps
+from seatrial.upgrade.execution import (
+    copy_steps,
+    crd_steps,
+    dependant_steps,
+    object_steps,
+    operator_steps,
+    webhook_steps,
+)
 from seatrial.upgrade.execution.crds import unexpected_crds
 from seatrial.upgrade.execution.hops import HopApply, HopRollback
 from seatrial.upgrade.execution.own_checks import AFTER
@@ -33,6 +41,8 @@ from seatrial.upgrade.objects.history import History
 _APPLY_STEPS: dict[Action, Callable[[HopApply], Awaitable[None]]] = {
     Action.MIGRATE_FIRST: object_steps.migrate_first,
     Action.STOP: operator_steps.stop_operator,
+    Action.DEPENDANTS_FIRST: dependant_steps.move_dependants,
+    Action.DEPENDANTS: dependant_steps.move_dependants,
     Action.INSTALL: crd_steps.install_crds,
     Action.MOVE: object_steps.move,
     Action.FINISH: crd_steps.finish_crds,
@@ -45,6 +55,7 @@ _ROLLBACK_STEPS: dict[RollbackStep, Callable[[HopRollback], Awaitable[None]]] = 
     RollbackStep.STOP: operator_steps.stop_operator,
     RollbackStep.OBJECTS: object_steps.restore_objects,
     RollbackStep.COPIES: copy_steps.delete_copies,
+    RollbackStep.DEPENDANTS: dependant_steps.restore_dependants,
     RollbackStep.CRDS: crd_steps.restore_crds,
     RollbackStep.OPERATOR: operator_steps.restore_operator,
     RollbackStep.VERIFY: crd_steps.verify_rollback,
@@ -85,6 +96,7 @@ async def run_rollback(run: Run, reason: str) -> None:
     ]
     try:
         for position, hop in enumerate(hops):
+            await retry_transient(partial(dependant_steps.await_helm, hop))
             await inspect_hop(hop, earlier=hops[position + 1 :])
             if run.record.status is not RunStatus.PARTLY_ROLLED_BACK:
                 run.journal.add("rollback", reason=reason, discardsEdits=run.options.discards_edits)
@@ -120,8 +132,15 @@ async def _roll_back_objects_and_crds(hop: HopRollback) -> None:
         raise
     if hop.copied:
         await _undo(hop, RollbackStep.COPIES, "Carry edits back to the originals, and delete the copies.")
+    await _roll_back_dependants(hop)
     if hop.changed or hop.added:
         await _undo(hop, RollbackStep.CRDS, "Put the old CRDs back.")
+        await _roll_back_dependants(hop)
+
+
+async def _roll_back_dependants(hop: HopRollback) -> None:
+    if await dependant_steps.are_due_back(hop):
+        await _undo(hop, RollbackStep.DEPENDANTS, "Take Helm releases and owner references back to the old version.")
 
 
 async def _undo(hop: HopRollback, step: RollbackStep, text: str) -> None:

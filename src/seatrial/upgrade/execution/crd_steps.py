@@ -15,6 +15,7 @@ from seatrial.model.text import pluralize
 from seatrial.rewrite.crds import read_crd
 from seatrial.rewrite.objects import collection_of, estimate_count
 from seatrial.upgrade.execution.copy_steps import relink_copies
+from seatrial.upgrade.execution.dependant_steps import require_none_stranded, restore_dependants
 from seatrial.upgrade.execution.hops import CrdStage, HopApply, HopRollback
 from seatrial.upgrade.execution.migration import (
     CrdReplacement,
@@ -69,6 +70,7 @@ async def restore_crds(hop: HopRollback) -> None:
 
 async def verify_upgrade(hop: HopApply) -> None:
     crds = hop.run.crds
+    await require_none_stranded(hop)
     await migrate_managed_fields(hop, [route.crd for route in hop.changing if route.old])
     await crds.release_ownership()
     reverted = [route for route in hop.changing if not await crds.has(route.crd, route.new)]
@@ -80,6 +82,7 @@ async def verify_upgrade(hop: HopApply) -> None:
 
 
 async def verify_rollback(hop: HopRollback) -> None:
+    await restore_dependants(hop)
     await migrate_managed_fields(hop, [route.crd for route in hop.changed])
     await hop.run.crds.release_ownership()
     findings = await unreconciled(hop, hop.snapshot.healthy)

@@ -117,7 +117,11 @@ def spec_digest(crd: Crd | None) -> str:
 def changes_nothing(old: Crd, new: Crd) -> bool:
     """Returns False if in doubt: the server then finds that there is nothing to write."""
     before, after = labels_and_annotations(old.data), labels_and_annotations(new.data)
-    return _defaulted(old) == _defaulted(new) and all(after[key].items() <= before[key].items() for key in after)
+    return has_same_spec(old, new) and all(after[key].items() <= before[key].items() for key in after)
+
+
+def has_same_spec(old: Crd, new: Crd) -> bool:
+    return _defaulted(old) == _defaulted(new)
 
 
 def _defaulted(crd: Crd) -> Json:

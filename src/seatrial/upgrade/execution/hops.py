@@ -4,6 +4,7 @@ import enum
 import time
 from typing import NamedTuple
 
+from seatrial.conversion.rules import ObjectType
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json
 from seatrial.rewrite.crds import as_crd
@@ -92,6 +93,8 @@ class HopRollback(HopRun):
         self.has_changed_objects = False
         # By CRD, these are the passes that have taken its objects back.
         self.passes: dict[str, Passes] = {}
+        # This process has taken the dependants back that name these types, or named them before their repair.
+        self.types_back: set[ObjectType] = set()
 
     @property
     def pending(self) -> list[CrdPlan]:

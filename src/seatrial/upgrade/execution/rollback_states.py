@@ -19,6 +19,8 @@ class RollbackStep(enum.StrEnum):
     STOP = "stop"
     OBJECTS = "objects"
     COPIES = "copies"
+    # It comes again after the CRDs, for the versions that only those serve.
+    DEPENDANTS = "dependants"
     CRDS = "crds"
     OPERATOR = "operator"
     VERIFY = "verify"

@@ -45,6 +45,8 @@ class RunOptions:
     discards_edits: bool = False
     # It is False where it is known that no operator will answer.
     checks_health: bool = True
+    # It is False in a rehearsal that has no repair to try, since no owner would ever move anything there.
+    minds_dependants: bool = True
 
 
 @dataclass

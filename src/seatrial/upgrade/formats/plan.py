@@ -25,6 +25,7 @@ from seatrial.model.install_plan import InstallPlan, PlanModel
 from seatrial.model.paths import format_path
 from seatrial.model.settings import Exemption
 from seatrial.model.text import shorten
+from seatrial.upgrade.formats.dependants import DependantPolicy, DependantsPlan, OwnerNotice
 from seatrial.upgrade.formats.upgrade_file import ApprovalPolicy, Owners, Waves, Window
 
 FORMAT = 2
@@ -81,6 +82,9 @@ class Order(enum.StrEnum):
 class Action(enum.StrEnum):
     MIGRATE_FIRST = "tidy"
     STOP = "stop"
+    # Both wait for dependants or repair them: before any CRD changes, or once their new version is served.
+    DEPENDANTS_FIRST = "dependants-first"
+    DEPENDANTS = "dependants"
     INSTALL = "install"
     MOVE = "move"
     FINISH = "finish"
@@ -238,6 +242,8 @@ class Plan(PlanModel):
     findings: list[Annotated[Json, _shaped_like(_StoredFinding)]] = []
     exceptions: list[Annotated[Json, _shaped_like(_StoredException)]] = []
     severities: dict[str, str] = {}
+    dependants: DependantsPlan | None = None
+    notices: list[OwnerNotice] | None = None
     git: list[str] = []
     waves: Waves
     own_checks: list[PinnedCheck] | None = None
@@ -255,6 +261,10 @@ class Plan(PlanModel):
     @property
     def is_coordinated(self) -> bool:
         return len(self.shares) > 1
+
+    @property
+    def dependant_policy(self) -> DependantPolicy:
+        return self.dependants.policy if self.dependants else DependantPolicy.REFUSE
 
     @property
     def crd_names(self) -> list[str]:

@@ -145,6 +145,9 @@ class Spec(Strict):
     via: list[WrittenSource] = []
     conversion: Words | None = None
     bridge: StrictBool = False
+    dependants: Literal["refuse", "wait", "repair"] = Field(
+        default="refuse", description="What to do if a Helm release or an owner reference names a version that goes."
+    )
     owners: Owners
     approvers: list[Principal] = []
     approvals: ApprovalPolicy | None = None

@@ -1,7 +1,7 @@
 """Works out how each CRD and its objects get from one release to the next, before any step is rehearsed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from seatrial.conversion.rules import ObjectType, Rules
@@ -26,7 +26,7 @@ from seatrial.rewrite.content import content_of, has_same_content, status_of
 from seatrial.rewrite.crd_install import without_server_fields
 from seatrial.rewrite.crds import old_stored_versions
 from seatrial.sandbox.webhook_proxy import Webhook
-from seatrial.upgrade.execution.crds import changes_nothing
+from seatrial.upgrade.execution.crds import changes_nothing, has_same_spec
 from seatrial.upgrade.formats.plan import ActiveCrd, CrdPlan, Hop
 from seatrial.upgrade.objects.bridge import bridge_between
 from seatrial.upgrade.objects.converter import Converter, SchemaFit
@@ -82,6 +82,8 @@ class HopPlanner:
             for name, crd in new.crds.items()
             if name not in state.crds
         ]
+        migrated = _to_migrate(state.crds, new, install_plan)
+        routes = [one.model_copy(update={"migrates_first": True}) if one.crd in migrated else one for one in routes]
         self.hops.append(Hop(release=new.name, routes=routes, operator=install_plan))
         if self.findings[known_findings:]:
             return False
@@ -181,6 +183,17 @@ def as_installed(crd: Crd, plan: InstallPlan | None) -> Crd:
         data = without_server_fields(crd, keeps_ca_bundle=False)
         return replace(crd, data=with_release_metadata(data, plan.namespace, str(plan.release)))
     return replace(crd, data=without_server_fields(crd))
+
+
+def _to_migrate(installed: Mapping[str, Crd], new: Release, install_plan: InstallPlan | None) -> set[str]:
+    """A plan to a CRD that is installed already is its migration.
+
+    An operator's release that changes other CRDs has another purpose, and rewrites no more objects than it must.
+    """
+    same = {name for name, crd in new.crds.items() if name in installed and has_same_spec(installed[name], crd)}
+    if install_plan and same != new.crds.keys():
+        return set()
+    return {name for name in same if old_stored_versions(installed[name])}
 
 
 def _accepted_losses(findings: Sequence[Finding]) -> defaultdict[str, _AcceptedLosses]:

@@ -21,8 +21,11 @@ from seatrial.rehearsal.runner import OperatorRunner
 from seatrial.rehearsal.snapshot import ClusterSnapshot
 from seatrial.rewrite.content import content_of
 from seatrial.rewrite.crd_install import without_server_fields
+from seatrial.storage.dependants.stranded import Stranded
+from seatrial.upgrade.dependants.rehearsal import copies_of
 from seatrial.upgrade.execution.chain import run_apply, run_rollback
 from seatrial.upgrade.execution.run import APPLY, ROLLBACK, Run, RunOptions, objects_of
+from seatrial.upgrade.formats.dependants import DependantPolicy
 from seatrial.upgrade.formats.object_log import SNAPSHOT_SECTION, ObjectLog
 from seatrial.upgrade.formats.plan import Hop, Order, Outcome, Plan, Rehearsed
 from seatrial.upgrade.formats.record import Record
@@ -54,6 +57,8 @@ class OrderSearch:
     plan: Plan
     # The cluster has one state for each release, and the first is today's.
     states: Sequence[ClusterSnapshot]
+    # The plan repairs these.
+    stranded: Stranded
     findings: list[Finding] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
     # These sentences name what the Upgrade file does not ask for.
@@ -117,7 +122,7 @@ class OrderSearch:
             plan = self.plan.model_copy(update={"hops": hops})
             probe.progress.note(f"Rehearsing the whole upgrade and its rollback: {', '.join(chosen)}.")
             runnable = self._runnable_part(plan, probe.runner)
-            result = await _rehearse_steps(probe, runnable, self.states[0])
+            result = await _rehearse_steps(probe, runnable, self.states[0], self.stranded)
             if isinstance(result, _Success):
                 break
             order = orders[result.hop].pop(0)
@@ -179,7 +184,9 @@ def _order_failed(failure: _StepFailure, order: Order) -> Finding:
     return NO_ORDER.finding(message, variant=f"{failure.hop} {order}")
 
 
-async def _rehearse_steps(probe: OperatorProbe, plan: Plan, state: ClusterSnapshot) -> _Success | _StepFailure:
+async def _rehearse_steps(
+    probe: OperatorProbe, plan: Plan, state: ClusterSnapshot, stranded: Stranded
+) -> _Success | _StepFailure:
     """Takes a copy of the cluster through the whole plan, and back."""
     runner = probe.runner
     first_keys = {route.crd: route.old for route in plan.hops[0].routes if route.old}
@@ -195,11 +202,13 @@ async def _rehearse_steps(probe: OperatorProbe, plan: Plan, state: ClusterSnapsh
             adapted = plan.model_copy(update={"crds": crds})
             installers = runner.installers(len(plan.hops), record.id)
             options = RunOptions(settle=0, timeout=probe.timeout, checks_health=runner.runs_operator)
+            options = replace(options, minds_dependants=plan.dependant_policy is DependantPolicy.REPAIR)
             progress = _RehearsalProgress(probe.progress)
             run = Run(runner.client, adapted, record, object_log, installers, options, progress)
             run.soak = min(run.soak, _LONGEST_SOAK)
-            await run_apply(run)
-            await run_rollback(run, "rehearsal")
+            async with copies_of(runner.client, stranded):
+                await run_apply(run)
+                await run_rollback(run, "rehearsal")
             stop_on(replace(one, severity=Severity.ERROR) for one in run.warnings if one.rule == UNRECONCILED.name)
             await _require_as_before(run)
 

@@ -1,10 +1,14 @@
 """The orders in which a hop can be taken, the steps of each, and what must change in git along with them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from seatrial.conversion.rules import ObjectType
+from seatrial.model.document import split_api_version
 from seatrial.model.text import join_names, pluralize
 from seatrial.upgrade import owners
 from seatrial.upgrade.compiled_plan import CompiledPlan
+from seatrial.upgrade.dependants.moves import Move, forward_moves
+from seatrial.upgrade.formats.dependants import DependantPolicy
 from seatrial.upgrade.formats.plan import Action, ActiveCrd, Cell, CrdPlan, Hop, Order, Outcome, Plan, Step
 
 
@@ -69,7 +73,7 @@ def with_steps(hop: Hop, order: Order, plan: Plan) -> Hop:
         steps.append(Step(action=action, text=text))
 
     if migrated := [route for route in hop.routes if route.migrates_first]:
-        text = f"Rewrite the objects of {_names(migrated)} to leave versions older than the stored one."
+        text = f"Rewrite the objects of {_names(migrated)} at the storage version, and trim storedVersions."
         add(Action.MIGRATE_FIRST, text)
     if order is Order.STOPPED:
         add(Action.STOP, "Stop the operator.")
@@ -92,7 +96,42 @@ def with_steps(hop: Hop, order: Order, plan: Plan) -> Hop:
     if order in (Order.OBJECTS_FIRST, Order.STOPPED):
         add(Action.OPERATOR, _operator_text(hop))
     add(Action.VERIFY, "Verify the CRDs, and that no field manager names a removed version.")
-    return hop.model_copy(update={"order": order, "steps": steps})
+    return hop.model_copy(update={"order": order, "steps": _with_dependant_steps(steps, hop, plan)})
+
+
+def _with_dependant_steps(steps: list[Step], hop: Hop, plan: Plan) -> list[Step]:
+    """Dependants move as soon as their new version is served, and so before the old one goes wherever that can be."""
+    policy, steps = plan.dependant_policy, list(steps)
+    if policy is DependantPolicy.REFUSE:
+        return steps
+    routes, early, late = {route.crd: route for route in hop.routes}, {}, {}
+    for source, move in forward_moves(CompiledPlan(plan), hop.routes).by_type.items():
+        is_served = move.goal.version in plan.crd(routes[move.goal.crd.name].old).served_versions
+        (early if is_served else late)[source] = move
+    if late:
+        active = {routes[move.goal.crd.name].active_crd for move in late.values()}
+        # Under a bridge the objects are converted first. Otherwise it is the new CRD that serves their version.
+        after = Action.FINISH if ActiveCrd.OLD in active else Action.INSTALL if ActiveCrd.NEW in active else Action.MOVE
+        position = [step.action for step in steps].index(after) + 1
+        steps.insert(position, Step(action=Action.DEPENDANTS, text=_dependants_text(late, plan)))
+    if early:
+        # A running operator would write its owner references again. A wait should keep no operator stopped.
+        before = (Action.MIGRATE_FIRST, Action.STOP) if policy is DependantPolicy.REPAIR else ()
+        position = sum(step.action in before for step in steps)
+        steps.insert(position, Step(action=Action.DEPENDANTS_FIRST, text=_dependants_text(early, plan)))
+    return steps
+
+
+def _dependants_text(moves: Mapping[ObjectType, Move], plan: Plan) -> str:
+    versions = {(move.goal.crd.name, split_api_version(one.api_version)[1]): move for one, move in moves.items()}
+    ways = join_names(dict.fromkeys(f"from {old} to {move.goal.version}" for (_, old), move in versions.items()))
+    found = [one for one in (plan.dependants.found if plan.dependants else []) if (one.crd, one.version) in versions]
+    releases, objects = {one.release for one in found if one.release}, {one.object for one in found if one.object}
+    today = sorted(releases) if len(releases) <= 3 else [pluralize(len(releases), "release")]
+    if objects:
+        today.append(f"the references of {pluralize(len(objects), 'object')}")
+    verb = "Move" if plan.dependant_policy is DependantPolicy.REPAIR else "Wait until their owners have moved"
+    return f"{verb} Helm releases and owner references {ways}. Today: {', '.join(today) or 'none'}."
 
 
 def _results(matrix: Sequence[Cell]) -> dict[tuple[str, str], Outcome]:

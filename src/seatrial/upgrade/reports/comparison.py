@@ -12,7 +12,7 @@ from seatrial.upgrade.execution.run import APPLY, HopSnapshot
 from seatrial.upgrade.formats.object_log import OBJECTS_FILE, SNAPSHOT_FILE, WRITTEN_SECTION, read_lines
 from seatrial.upgrade.formats.plan import Action
 from seatrial.upgrade.formats.record import Record
-from seatrial.upgrade.reports import expectations, plan_report
+from seatrial.upgrade.reports import dependant_report, expectations, plan_report
 from seatrial.upgrade.reports.run_status import RunState, time_of
 
 PREDICTED, WRITTEN = "Predicted and real", "Objects written"
@@ -82,12 +82,18 @@ class Comparison:
                     keys[one.crd].append(one.key)
             if keys:
                 blocks += [lead, plan_report.object_names(keys)]
+        if repaired := dependant_report.repaired(self.record):
+            blocks += ["These dependants were moved to another version:", join_names(repaired, len(repaired))]
         return Section(WRITTEN, blocks)
 
     def to_json(self) -> Json:
         written = [{"crd": one.crd, "name": one.key, "late": one.is_late} for one in self.written or ()]
         figures = [dict(zip(("subject", "predicted", "real"), row, strict=True)) for row in self.figures()]
-        return {"comparison": figures, "writtenObjects": None if self.written is None else written}
+        return {
+            "comparison": figures,
+            "writtenObjects": None if self.written is None else written,
+            "repaired": dependant_report.repaired(self.record),
+        }
 
     def _duration(self) -> str:
         journal = self.record.journal

@@ -10,6 +10,7 @@ from seatrial.model.text import format_time, join_names, pluralize
 from seatrial.output.pages import Block, Grid, Items, Quote, Section, Table
 from seatrial.upgrade.formats.plan import Cell, Hop, OwnerScope, Plan
 from seatrial.upgrade.reports import expectations
+from seatrial.upgrade.reports.dependant_report import tasks_of
 
 OWNERS, FINDINGS, MATRIX, STEPS, ROLLBACK_TEST = "Owners", "Findings", "Compatibility", "Steps", "Rollback test"
 EXCEPTIONS, SCOPE = "Exceptions", "Scope"
@@ -64,6 +65,7 @@ def accepted_risks(plan: Plan) -> str:
 def summary_of(plan: Plan) -> Json:
     """Returns what JSON output says of a plan. The plan's own file has the rest."""
     keys = {"name", "cluster", "window", "ticket", "signers", "rehearsal", "checks", "unverified", "git"}
+    keys |= {"dependants", "notices"}
     data = plan.model_dump(mode="json", by_alias=True, exclude_none=True, include=keys)
     parts = {"release", "from_version", "version", "matrix", "compatibility", "order", "steps"}
     hops = [
@@ -130,10 +132,6 @@ def owners(plan: Plan, most: int) -> Section:
     rows = [[one.owner, owned(plan, one, most), " ".join(tasks_of(plan, one.owner))] for one in plan.shares]
     signers = join_names(plan.signers, len(plan.signers))
     return Section(OWNERS, [f"{kind} To be signed by: {signers}.", Table(["Owner", "Owns", "Must do"], rows)])
-
-
-def tasks_of(plan: Plan, owner: str) -> list[str]:
-    return []
 
 
 def matrix(plan: Plan) -> Section:

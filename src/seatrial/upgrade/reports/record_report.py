@@ -297,6 +297,8 @@ def _event_text(event: Json) -> str:
             return f"Applied the CRD {event['key']}."
         case "trim":
             return f"Trimmed the storedVersions of {event['name']} to {event['version']}."
+        case "repair":
+            return f"Began to convert the records of the Helm release {event['release']}."
         case "wave":
             return f"Wave {event['wave']}: {pluralize(event['objects'], 'object')}."
         case "halted":

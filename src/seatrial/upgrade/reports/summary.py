@@ -7,7 +7,7 @@ from seatrial.model.document import Json
 from seatrial.model.text import format_duration, format_time, join_names, pluralize, shorten
 from seatrial.output.pages import Answer
 from seatrial.upgrade.formats.plan import Hop, OwnerScope, Plan
-from seatrial.upgrade.reports import expectations, plan_report
+from seatrial.upgrade.reports import dependant_report, expectations, plan_report
 
 SIGNED = "Who has signed?"
 # The page must stay one page. The sections after it leave nothing out.
@@ -49,6 +49,7 @@ def _changes(plan: Plan) -> Iterator[str]:
         yield from (f"{lead}{part}" for part in _at_most(parts, plan_report.STEPS))
         if hop.operator and hop.operator.removes:
             yield f"{lead}These are deleted: {join_names(map(str, hop.operator.removes))}."
+    yield from dependant_report.about_dependants(plan)
     given_up = {key for hop in plan.hops for route in hop.routes for key in route.dropped}
     if given_up:
         yield f"Values are given up in {join_names(sorted(given_up))}. A rollback brings them back."
@@ -85,7 +86,7 @@ def _place(plan: Plan) -> Iterator[str]:
 
 def _team(plan: Plan, share: OwnerScope, is_past: bool) -> str:
     tasks = ["They must sign."] if share.owner in plan.signers and not is_past else []
-    tasks += plan_report.tasks_of(plan, share.owner)
+    tasks += dependant_report.tasks_of(plan, share.owner)
     return f"{share.owner} owns {plan_report.owned(plan, share, 3)}. {' '.join(tasks) or 'They need do nothing.'}"
 
 
