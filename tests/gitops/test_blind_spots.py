@@ -89,7 +89,7 @@ def test_a_side_that_does_not_render_is_no_removal(site, repository):
     edited = repository.edit("a.yaml", "1.0.0", "9.0.0")
     change = change_since()
     assert (change.pairs, [str(one.location) for one in change.ledger.findings()]) == ([], [edited])
-    assert [bump.is_complete for bump in change.bumps] == [False]
+    assert [bump.is_complete for bump in change.bumps.values()] == [False]
 
 
 def test_an_overlay_that_does_not_build_is_read_as_written_and_warned_of(repository):
@@ -99,7 +99,7 @@ def test_an_overlay_that_does_not_build_is_read_as_written_and_warned_of(reposit
     change = change_since()
     assert fields_of(change) == LOSES_COLOUR
     assert [one.rule for one in change.ledger.findings()] == ["change-unchecked"]
-    assert {str(part.location) for part in change.objects.summary.unrendered if part.is_any_kind} == {
+    assert {str(part.location) for part in change.clusters[""].objects.summary.unrendered if part.is_any_kind} == {
         "ops/kustomization.yaml:1",
         "release.yaml:1",
     }
@@ -187,7 +187,7 @@ def test_names_and_versions_with_a_leading_dash_reach_helm_as_text(site, reposit
     write_files({"a.yaml": application(chart), "-b.yaml": application(own)} | operator_chart("--help", "1.0.0", OLD))
     change = change_since()
     assert fields_of(change) == [(None, ["colour", "size"])]
-    assert ["helm said" in warning for warning in warnings_of(change)] == [True]
+    assert ["could not be rendered" in warning for warning in warnings_of(change)] == [True]
 
 
 def test_no_malformed_deployer_crashes_the_search(repository, monkeypatch, tmp_path):
@@ -213,4 +213,4 @@ def test_no_malformed_deployer_crashes_the_search(repository, monkeypatch, tmp_p
         {f"k{number}/kustomization.yaml": one for number, one in enumerate(malformed(overlay, (None, -1, [[]])))}
     )
     write_files({f"c{number}/Chart.yaml": one for number, one in enumerate(malformed(umbrella("file://../a")))})
-    assert len(change_since().ledger.findings()) > len(spoilt) / 2
+    assert change_since().ledger.count("changes").unverified > len(spoilt) / 2

@@ -12,6 +12,7 @@ from tests.support.gitops import (
     fields_of,
     flux_kustomization,
     helm_release,
+    objects_of,
     operator_chart,
     resource,
     source,
@@ -54,6 +55,7 @@ def layouts(url, registry):
             "clusters/prod/versions.yaml": resource("v1", "ConfigMap", "versions", data={"WIDGETS": "1.0.0"}),
             "clusters/prod/apps.yaml": flux_kustomization("./apps", postBuild=variables),
             "clusters/prod/sync.yaml": flux_kustomization("./clusters/prod", "flux-system"),
+            "clusters/prod/shop.yaml": flux_kustomization("./shop", "shop"),
             "apps/release.yaml": helm_release("${WIDGETS}"),
         }
         | charts,
@@ -102,6 +104,7 @@ def layouts(url, registry):
             "apps/Chart.yaml": "apiVersion: v2\nname: apps\nversion: 0.1.0\n",
             "apps/templates/app.yaml": json.dumps(template).replace(".version", ".Values.version"),
             "root.yaml": application({"repoURL": OWN, "path": "apps"}),
+            "shop.yaml": application({"repoURL": OWN, "path": "shop"}, name="shop"),
         },
         "dependency": {"ops/Chart.yaml": umbrella(url), "ops/values-prod.yaml": "widgets: {crds: true}\n"},
         "dependency, locked": {
@@ -126,12 +129,12 @@ def test_a_bump_is_found_at_the_line_that_was_edited(layout, site, repository):
     assert warnings_of(change) == []
     assert fields_of(change) == LOSES_COLOUR
     assert str(change.pairs[0].new.origin.start) == edited
-    assert [str(one.origin.locate(("spec", "colour"))) for one in change.objects.documents] == ["shop/widget.yaml:7"]
+    assert [str(one.origin.locate(("spec", "colour"))) for one in objects_of(change)] == ["shop/widget.yaml:7"]
 
 
 def test_each_side_is_rendered_with_its_own_values(site, repository):
-    repository.commit(layouts(site.url, "")["argo, values from a second source"])
-    repository.edit("values/widgets.yaml", "true", "false")
+    repository.commit(layouts(site.url, "")["flux, values from a generated ConfigMap"])
+    repository.edit("shared/values.yaml", "true", "false")
     assert fields_of(change_since()) == [(["colour", "size"], None)]
 
 
@@ -140,7 +143,7 @@ def test_a_chart_that_did_not_change_is_not_downloaded(site, repository):
     write_files({"shop/ingress.yaml": resource("networking.k8s.io/v1", "Ingress")})
     site.requests.clear()
     change = change_since()
-    assert (change.files, change.pairs, change.ledger.findings(), site.requests) == (1, [], [], [])
+    assert (len(change.files), change.pairs, change.ledger.findings(), site.requests) == (1, [], [], [])
 
 
 def test_vendored_crds_are_paired_although_their_file_moves(repository):
@@ -172,7 +175,7 @@ def test_what_the_base_branch_did_since_is_not_part_of_the_change(repository):
     repository.commit({"crds.yaml": NEW})
     repository.git("switch", "--quiet", "topic")
     repository.commit({"shop.yaml": widget("basket")})
-    assert (change_since("main").files, change_since("main").pairs) == (1, [])
+    assert (len(change_since("main").files), change_since("main").pairs) == (1, [])
 
 
 def test_objects_come_rendered_from_overlays_and_charts_and_point_at_their_files(repository):
@@ -190,8 +193,7 @@ def test_objects_come_rendered_from_overlays_and_charts_and_point_at_their_files
     )
     write_files({"crds.yaml": NEW})
     found = [
-        (str(one.origin.locate(("spec", "colour"))), one.data["spec"]["size"])
-        for one in change_since().objects.documents
+        (str(one.origin.locate(("spec", "colour"))), one.data["spec"]["size"]) for one in objects_of(change_since())
     ]
     assert sorted(found) == [("base/widget.yaml:7", 5), ("chart/templates/widget.yaml:7", 7)]
 
@@ -234,7 +236,7 @@ def test_a_kustomization_is_followed_through_an_artifact_to_the_folder_that_it_c
     write_files({"crds.yaml": NEW})
     change = change_since()
     assert warnings_of(change) == []
-    assert "store" in [one.data["metadata"].get("namespace") for one in change.objects.documents]
+    assert "store" in [one.data["metadata"].get("namespace") for one in objects_of(change)]
 
 
 def test_a_source_that_each_cluster_defines_is_taken_from_the_nearest_folder(site, repository):

@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from seatrial.gitops.change import find_change
+from seatrial.gitops.change import open_change
 from seatrial.model.progress import Progress
 from seatrial.model.source import SourceOptions
 from tests.support.sources import write_files
@@ -86,9 +86,9 @@ def flux_kustomization(path, name="widgets", source="flux-system", **spec):
     return resource("kustomize.toolkit.fluxcd.io/v1", "Kustomization", name, spec=spec)
 
 
-def application(*sources):
+def application(*sources, name="widgets"):
     spec = {"source": sources[0]} if len(sources) == 1 else {"sources": list(sources)}
-    return resource("argoproj.io/v1alpha1", "Application", spec=spec)
+    return resource("argoproj.io/v1alpha1", "Application", name, spec=spec)
 
 
 def umbrella(repository, version="1.0.0"):
@@ -96,8 +96,15 @@ def umbrella(repository, version="1.0.0"):
     return {"apiVersion": "v2", "name": "umbrella", "version": "0.1.0", "dependencies": [dependency]}
 
 
-def change_since(reference="HEAD"):
-    return find_change(reference, SourceOptions(), Progress())
+def change_since(reference="HEAD", **settings):
+    with open_change(reference, SourceOptions(**settings), Progress()) as change:
+        return change
+
+
+def objects_of(change, kind="Widget"):
+    """The distinct objects of one kind that were rendered, in any cluster."""
+    found = (one.document for cluster in change.clusters.values() for one in cluster.objects.deployed)
+    return list({(str(one.data), one.origin.start): one for one in found if one.data["kind"] == kind}.values())
 
 
 def fields_of(change):

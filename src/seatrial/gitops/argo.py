@@ -57,12 +57,13 @@ def deployables(data: Json, name: str, document: Document, within: FieldPath, lo
         raise SeatrialError("it names no source")
     deployed = [(path, one) for path, one in sources if one.get("chart") or one.get("path") or not one.get("ref")]
     destination, policy = destination_of(data, lookup), sync_policy(data)
+    namespace = text_at(data, "spec", "destination", "namespace")
     for path, written in deployed:
         part = text_at(written, "chart") or text_at(written, "path")
         title = f"{name}: {part}" if len(deployed) > 1 else name
         where = document.origin.locate((*within, *path, "targetRevision"))
         source = _Source(data, written, lookup.repository, title, where)
-        yield replace(source.deployable(), destination=destination, policy=policy)
+        yield replace(source.deployable(), destination=destination, policy=policy, namespace=namespace)
 
 
 def merge_patch(base: Any, patch: Any) -> Any:

@@ -26,6 +26,7 @@ def sync_policy(application: Json) -> SyncPolicy:
         spares_from_pruning=rules.spares_from_pruning,
         spares_from_cascade=rules.spares_from_cascade,
         recreates=rules.recreates,
+        applies_on_server=rules.applies_on_server,
     )
 
 

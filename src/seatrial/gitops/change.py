@@ -1,54 +1,64 @@
-"""Compares what a repository deploys before and after a change.
-
-A changed file that no deployable explains is reported too, since it may install CRDs by some other tool.
-"""
+"""Finds what a change to a repository does to each cluster, as far as that can be told without a server."""
 
 import contextlib
-import posixpath
-import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
+from seatrial.gitops.changed_files import changed_lines, changed_paths, file_statuses
+from seatrial.gitops.comparison import Comparison, NodePair
 from seatrial.gitops.crd_pairs import CrdPair, pair_crds
-from seatrial.gitops.deployable import Deployable, each_of, sentence, version_changes
+from seatrial.gitops.deletions import Deletions, render_what_may_be_lost
+from seatrial.gitops.deployable import fingerprint
+from seatrial.gitops.deployers import is_of_gitops_tool
 from seatrial.gitops.desired_state import DesiredState
-from seatrial.gitops.lookup import Key, Repository
-from seatrial.gitops.objects import RepositoryObjects, gather_objects, has_edits
+from seatrial.gitops.lookup import Repository, content_of
+from seatrial.gitops.objects import ClusterObjects, find_edits, gather_objects
+from seatrial.gitops.references import unserved_references
 from seatrial.gitops.remotes import Remotes, repository_name
-from seatrial.gitops.snapshot import Snapshot, committed, fork_point, work_tree
-from seatrial.model.change_summary import Bump, VersionChange
-from seatrial.model.crd import KIND, Crd
-from seatrial.model.document import Location, Origin
+from seatrial.gitops.snapshot import committed, fork_point, work_tree
+from seatrial.gitops.unchecked import (
+    Cause,
+    causes_of,
+    has_optional_crds,
+    self_installed,
+    self_installed_groups,
+    unchecked,
+)
+from seatrial.gitops.upgrades import Upgrade, upgrades_of
+from seatrial.model.change_summary import Bump, ChangedFile, FileStatus, VersionChange
+from seatrial.model.crd import Crd
+from seatrial.model.document import Location, ObjectRef, Origin, group_and_kind
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
-from seatrial.model.rules.gitops import UNCHECKED
+from seatrial.model.release import Release
 from seatrial.model.source import SourceOptions
 from seatrial.model.text import join_names
 from seatrial.programs.run import run
+from seatrial.validation.checked_object import OBJECTS
 
-_IS_PROSE = re.compile(r".*\.(md|rst|txt|adoc|html|svg|png|jpe?g|gif|pdf)", re.IGNORECASE).fullmatch
-_IS_CONFIGURATION = re.compile(
-    r".*\.(ya?ml|json|tf|tfvars|hcl|jsonnet|libsonnet|cue|k|nix|pkl|env|gotmpl|tm?pl|j2|jinja2?|template)|Kptfile"
-    r"|(helmfile|vendir)\.lock.*",
-    re.IGNORECASE,
-).fullmatch
-# These are the settings of editors, bots, CI and other languages' packages.
-_IS_TOOLING = re.compile(
-    r"(.*/)?(\.(github|gitlab|vscode|devcontainer|mise|renovate|circleci)/.*|\.(?!argocd|env)[^/]*"
-    r"|(package(-lock)?|renovate|tsconfig|composer)\.json|(pnpm-lock|mkdocs|seatrial|(docker-)?compose)\.ya?ml)"
-).fullmatch
-_MAY_BUMP = re.compile(r"crd|chart|version|revision|\bref\b|[0-9]\.[0-9]+\.[0-9]|[0-9a-f]{40}", re.IGNORECASE).search
-_INSTALLS = re.compile(r"\bhelm +(upgrade|install|template)\b|\bkubectl\b.* (apply|create|replace)\b").search
 _WORKERS = 6
+_IGNORE_FIX = (
+    "If it has no bearing on your clusters, name it under `ignore` in the settings. Otherwise print its manifests with "
+    "--render, or check this upgrade by itself: seatrial check OLD NEW --resources PATH"
+)
 # This part of the ledger holds each chart, overlay or file that changed, and whose CRDs are to be compared.
 CHANGES = "changes"
+
+
+@dataclass
+class ClusterChange:
+    # These are the CRDs that change.
+    pairs: list[CrdPair]
+    objects: ClusterObjects
+    upgrades: list[Upgrade]
+    # The cluster serves these custom types before the change.
+    served: set[str]
 
 
 @dataclass
@@ -57,14 +67,44 @@ class RepositoryChange:
 
     top: Path
     commit: str
-    files: int = 0
-    pairs: list[CrdPair] = field(default_factory=list)
-    bumps: list[Bump] = field(default_factory=list)
+    # These are all the files of the repository, before and after.
+    paths: frozenset[str] = frozenset()
+    files: list[ChangedFile] = field(default_factory=list)
+    # It holds the clusters that the change reaches. If the repository does not name any, there is one with no name.
+    clusters: dict[str, ClusterChange] = field(default_factory=dict)
+    has_several_clusters: bool = False
+    bumps: dict[NodePair, Bump] = field(default_factory=dict)
+    # These are the changed files that each changed deployable depends on.
+    inputs: dict[NodePair, set[str]] = field(default_factory=dict)
+    # Each finding here needed no server.
+    findings: list[Finding] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
-    objects: RepositoryObjects = field(default_factory=RepositoryObjects)
+    # These stay open in the ledger until a run of the operator shows the CRDs of these groups and kinds.
+    awaited: dict[object, set[tuple[str, str]]] = field(default_factory=dict)
+
+    @property
+    def pairs(self) -> list[CrdPair]:
+        """Returns each distinct change to a CRD, in any cluster."""
+        found = (pair for cluster in self.clusters.values() for pair in cluster.pairs)
+        return list({(pair.name, pair.content): pair for pair in found}.values())
+
+    def crd_releases(self) -> tuple[Release, Release]:
+        """Conversion rules are drafted from these. Where clusters upgrade one CRD differently, the last counts."""
+        pairs = {pair.name: pair for pair in self.pairs}.values()
+        old = {pair.name: pair.old for pair in pairs if pair.old}
+        return Release("before", old), Release("after", {pair.name: pair.new for pair in pairs if pair.new})
+
+    def named(self, clusters: Iterable[str]) -> tuple[str, ...]:
+        """Returns the names for a finding, which has none if there is only one cluster."""
+        names = set(clusters)
+        return tuple(sorted(self.clusters if "" in names else names)) if self.has_several_clusters else ()
 
 
-def find_change(reference: str, reading: SourceOptions, progress: Progress) -> RepositoryChange:
+@contextlib.contextmanager
+def open_change(
+    reference: str, reading: SourceOptions, progress: Progress, runs_operators: bool = False
+) -> Iterator[RepositoryChange]:
+    """The charts that it names are on disk until the end."""
     top, commit = fork_point(reference)
     addresses = run("git", "remote", "--verbose", doing="list the remotes").decode(errors="replace").split()
     names = frozenset(filter(None, map(repository_name, addresses)))
@@ -73,73 +113,167 @@ def find_change(reference: str, reading: SourceOptions, progress: Progress) -> R
         remotes = Remotes(scratch, stack, reading.mirrors)
         old = stack.enter_context(committed(top, commit))
         new = work_tree(top, commit, old)
-        change = RepositoryChange(top, commit, len(changed_paths(old, new)))
-        if change.files:
+        change = RepositoryChange(top, commit, frozenset(old.entries.keys() | new.entries.keys()))
+        if changed_paths(old, new):
             workers = ThreadPoolExecutor(_WORKERS)
             stack.callback(workers.shutdown, cancel_futures=True)
-            progress.stage("Rendering the repository, before and after", unit="sources")
-            sides = [DesiredState(Repository(one, remotes, names, reading), workers, progress) for one in (old, new)]
-            _Comparison(change, *sides).run()
-    return change
+            progress.stage("Rendering what the change affects", unit="sources")
+            before = DesiredState(Repository(old, remotes, names, reading), workers, progress)
+            after = DesiredState(Repository(new, remotes, names, reading), workers, progress, before)
+            _Search(change, Comparison(before, after), runs_operators).run()
+        yield change
 
 
-class _Comparison:
-    def __init__(self, change: RepositoryChange, before: DesiredState, after: DesiredState) -> None:
-        self._change, self._before, self._after = change, before, after
-        self._snapshots = before.repository.snapshot, after.repository.snapshot
+class _Search:
+    def __init__(self, change: RepositoryChange, comparison: Comparison, runs_operators: bool) -> None:
+        self._change, self._comparison, self._runs_operators = change, comparison, runs_operators
+        self._snapshots = comparison.before.repository.snapshot, comparison.after.repository.snapshot
         self._paths = set(changed_paths(*self._snapshots))
+        self._places: dict[NodePair, Location] = {}
+        self._open: list[tuple[str, object, Finding, str]] = []
 
     def run(self) -> None:
-        sides, change = (self._before, self._after), self._change
-        for side in sides:
-            side.extend(lambda _, deployable: not deployable.is_remote)
-        # What one side renders can show that more has changed on the other, so both go on until neither finds any.
-        while sum(side.extend(lambda key, one: not one.is_remote or self._has_changed(key)) for side in sides):
-            pass
-        # What did not change can hold objects, the CRD of an edited one, or a CRD that a new installer overwrites.
-        if pair_crds(*sides) or has_edits(*sides, self._changed()):
-            for side in sides:
-                side.extend(lambda *_: True)
-        found, changed = [self._with_origins(pair) for pair in pair_crds(*sides)], self._changed()
-        change.pairs = [pair for pair in found if pair.is_change]
-        self._record(changed)
-        change.bumps = list(dict.fromkeys(bump for key in changed if (bump := self._bump(key))))
-        for finding in self._other_warnings(found):
-            change.ledger.open(CHANGES, finding.id, finding)
-        change.objects = gather_objects(*sides, changed, change.pairs, change.ledger)
+        change, comparison = self._change, self._comparison
+        reached = {pair.node.cluster for pair in comparison.changed if _has_effect(pair)}
+        clusters = (comparison.clusters or [""]) if "" in reached else sorted(reached)
+        change.has_several_clusters = len(comparison.clusters) > 1
+        for cluster in clusters:
+            self._render_what_is_needed(cluster)
+        self._places = {pair: self._location(pair) for pair in comparison.changed}
+        change.inputs = {pair: self._inputs(pair) for pair in self._places}
+        for cluster in clusters:
+            change.clusters[cluster] = self._in_cluster(cluster)
+        alike: dict[tuple[str, str], list[tuple[object, Finding, str]]] = defaultdict(list)
+        for check, subject, finding, cluster in self._open:
+            alike[check, finding.id].append((subject, finding, cluster))
+        for (check, _), entries in alike.items():
+            named = change.named(cluster for *_, cluster in entries)
+            change.ledger.open(check, entries[0][0], replace(entries[0][1], clusters=named))
+        self._record_deployables()
+        self._record_sources()
+        self._record_files()
 
-    def _record(self, changed: Iterable[Key]) -> None:
-        """Releases that share a chart share its failure, which is then said once."""
-        alike: dict[tuple[str, Location], list[Key]] = defaultdict(list)
-        for key in changed:
-            alike["; and ".join(self._unchecked_causes(key)), self._location(key)].append(key)
-        for (cause, where), keys in alike.items():
-            finding = _unchecked(each_of(key[-1] for key in keys), cause or "it was not compared", where, "0")
-            for key in keys:
-                self._change.ledger.open(CHANGES, key, finding)
-                if not cause:
-                    self._change.ledger.close(CHANGES, key)
+    def _render_what_is_needed(self, cluster: str) -> None:
+        comparison, index = self._comparison, self._comparison.after.index
+        render_what_may_be_lost(comparison, cluster)
+        # Something that did not change may have a CRD that the change adds or alters.
+        pairs = pair_crds(comparison, cluster)
+        comparison.find_crds(cluster, {_type_of(pair) for pair in pairs if not pair.old}, is_thorough=False)
+        comparison.render_crd_files(cluster, {_type_of(pair)[0] for pair in pairs})
+        if any(pair.can_affect_objects for pair in pair_crds(comparison, cluster)):
+            comparison.render_cluster(cluster)
+        types = {
+            group_and_kind(one.data) for one in find_edits(comparison, cluster).values() if not is_of_gitops_tool(one)
+        }
+        for pair in (pair for pair in comparison.changed if pair.new and pair.node.is_in(cluster)):
+            groups = self_installed_groups(pair)
+            has_policy = any(one.data["kind"].endswith("AdmissionPolicy") for one in pair.node.documents)
+            own = {crd.group for crd in pair.node.crds.values()} if has_policy or self._runs_operators else set()
+            comparison.render_files(cluster, index.naming_groups(groups | own))
+            objects = (one for node in comparison.after.in_cluster(cluster) for one in node.documents) if groups else ()
+            types |= {kind for one in objects if (kind := group_and_kind(one.data))[0] in groups}
+        comparison.find_crds(cluster, types)
 
-    def _changed(self) -> dict[Key, None]:
-        """Returns the keys as an ordered set."""
-        return dict.fromkeys(filter(self._has_changed, self._after.deployables | self._before.deployables))
+    def _in_cluster(self, cluster: str) -> ClusterChange:
+        comparison = self._comparison
+        found = [self._with_origins(pair) for pair in pair_crds(comparison, cluster)]
+        pairs = [pair for pair in found if pair.is_change]
+        objects = gather_objects(comparison, cluster, find_edits(comparison, cluster), pairs)
+        self._open += [(OBJECTS, one.id, one, cluster) for one in objects.unverified]
+        for node, risk in dict.fromkeys((pair.node, pair.prune_risk) for pair in found if pair.prune_risk):
+            names = join_names(pair.name for pair in found if (pair.node, pair.prune_risk) == (node, risk))
+            cause = Cause(f"a tool that prunes may delete {names}: {risk}")
+            finding = unchecked([node.name], cause, self._place(comparison.pair_of(node)), "pruned")
+            self._open.append((CHANGES, finding.id, finding, cluster))
+        self._await_operators(cluster, objects)
+        findings = [*Deletions(comparison, cluster).findings(), *unserved_references(comparison.after, cluster, pairs)]
+        self._change.findings += (replace(one, clusters=(cluster,)) for one in findings)
+        upgrades = list(upgrades_of(comparison, cluster, pairs, self._places))
+        return ClusterChange(pairs, objects, upgrades, comparison.served(comparison.before, cluster))
 
-    def _deployables(self, key: Key) -> tuple[Deployable | None, Deployable | None]:
-        return self._before.deployables.get(key), self._after.deployables.get(key)
+    def _await_operators(self, cluster: str, objects: ClusterObjects) -> None:
+        defined = self._comparison.defined(cluster)
+        for pair in (pair for pair in self._places if pair.node.is_in(cluster)):
+            groups = self_installed_groups(pair)
+            own = (one.document for one in objects.deployed if group_and_kind(one.document.data)[0] in groups)
+            if groups and (documents := [one for one in own if group_and_kind(one.data) not in defined]):
+                finding = self_installed(pair, documents, self._places[pair])
+                self._open.append((CHANGES, finding.id, finding, cluster))
+                self._change.awaited[finding.id] = {group_and_kind(one.data) for one in documents}
 
-    def _has_changed(self, key: Key) -> bool:
-        old, new = self._deployables(key)
-        return not (old and new and old.fingerprint == new.fingerprint)
+    def _record_deployables(self) -> None:
+        """Deployables that share a cause, as releases share a chart, share its finding."""
+        change = self._change
+        alike: dict[Cause, list[NodePair]] = defaultdict(list)
+        for pair, where in self._places.items():
+            change.ledger.open(CHANGES, pair, unchecked([pair.node.name], Cause("it was not compared"), where))
+            causes = list(causes_of(self._comparison, pair))
+            if not causes:
+                change.ledger.close(CHANGES, pair)
+            for cause in causes:
+                alike[cause].append(pair)
+        recorded: set[NodePair] = set()
+        for cause, pairs in alike.items():
+            number = str(len(recorded.intersection(pairs[:1])) and fingerprint(cause.text)[:8])
+            finding = unchecked([pair.node.name for pair in pairs], cause, self._places[pairs[0]], number)
+            finding = replace(finding, clusters=change.named(pair.node.cluster for pair in pairs))
+            for pair in pairs:
+                change.ledger.open(CHANGES, (pair, cause) if pair in recorded else pair, finding)
+            recorded.update(pairs)
+        crds: dict[NodePair, set[str]] = defaultdict(set)
+        for one in (one for cluster in change.clusters.values() for one in cluster.pairs):
+            crds[self._comparison.pair_of(one.node)].add(one.name)
+        for pair, where in self._places.items():
+            old, new = (node.deployable.version if node else "" for node in (pair.old, pair.new))
+            if crds[pair] or (pair.old and pair.new and old != new):
+                is_complete, names = pair not in recorded, tuple(sorted(crds[pair]))
+                clusters = change.named([pair.node.cluster])
+                change.bumps[pair] = Bump(
+                    pair.node.name, old, new, where, names, is_complete, tuple(pair.versions), clusters
+                )
 
-    def _location(self, key: Key) -> Location:
+    def _record_sources(self) -> None:
+        """A Flux source that nothing was rendered from may still be used, by something that is out of sight."""
+        before, after = self._comparison.before, self._comparison.after
+        had = {(node.key, ObjectRef.of(one.data)): content_of(one) for node, one in before.sources()}
+        for node, document in after.sources():
+            ref, content = ObjectRef.of(document.data), content_of(document)
+            if had.get((node.key, ref), content) != content and fingerprint(content) not in after.used:
+                finding = unchecked([str(ref)], Cause("nothing was rendered from this source"), document.origin.start)
+                self._change.ledger.open(
+                    CHANGES, finding.id, replace(finding, clusters=self._change.named([node.cluster]))
+                )
+
+    def _record_files(self) -> None:
+        for file, line in file_statuses(self._comparison, set(self._checked_versions())):
+            if file.status is FileStatus.UNVERIFIED:
+                finding = unchecked(["This file"], Cause(file.reason, _IGNORE_FIX), Location(file.path, line))
+                self._change.ledger.open(CHANGES, finding.id, finding)
+            self._change.files.append(file)
+
+    def _checked_versions(self) -> Iterator[VersionChange]:
+        """Yields those that are known to be checked for any other installer too, whose values may switch CRDs on."""
+        for pair in self._places:
+            shows_crds = pair.node.crds or not has_optional_crds(pair)
+            if shows_crds and not self._change.ledger.is_open(CHANGES, pair):
+                yield from pair.versions
+
+    def _inputs(self, pair: NodePair) -> set[str]:
+        read = {one.origin.start.file or "" for node in pair.nodes for one in node.read}
+        own = read.union(*(node.deployable.files for node in pair.nodes), [self._places[pair].file or ""])
+        return self._paths & own
+
+    def _place(self, pair: NodePair) -> Location:
+        return self._places.get(pair) or pair.node.deployable.where
+
+    def _location(self, pair: NodePair) -> Location:
         """Finds the line that was edited to set the version. A patch can put it far from the declaration."""
-        old, new = self._deployables(key)
-        deployable = new or old
-        assert deployable
-        if old and new and (versions := set(new.version.split(", ")) - {"", *old.version.split(", ")}):
+        deployable = pair.node.deployable
+        old = pair.old.deployable.version if pair.old else deployable.version
+        if pair.new and (versions := set(deployable.version.split(", ")) - {"", *old.split(", ")}):
             nearest_first = sorted(self._paths & {deployable.where.file or ""})
-            for depth in range(len(key), 0, -1):
-                nearest_first += sorted(self._paths & self._after.deployables[key[:depth]].files)
+            for node in pair.new.lineage:
+                nearest_first += sorted(self._paths & node.deployable.files)
             for path in nearest_first:
                 with contextlib.suppress(SeatrialError):
                     for number, line in changed_lines(*self._snapshots, path):
@@ -149,168 +283,23 @@ class _Comparison:
 
     def _with_origins(self, pair: CrdPair) -> CrdPair:
         """A CRD that was downloaded has no lines of its own."""
-        deployable = self._deployables(pair.key)[1]
+        source = self._comparison.pair_of(pair.node)
 
         def with_origin(crd: Crd | None) -> Crd | None:
-            is_fetched = crd and not crd.origin.text and deployable
-            return replace(crd, origin=Origin(self._location(pair.key))) if crd and is_fetched else crd
+            return replace(crd, origin=Origin(self._place(source))) if crd and not crd.origin.text else crd
 
         return replace(pair, old=with_origin(pair.old), new=with_origin(pair.new))
 
-    def _bump(self, key: Key) -> Bump | None:
-        (old, new), crds = self._deployables(key), sorted({pair.name for pair in self._change.pairs if pair.key == key})
-        if not (crds or (old and new and old.version != new.version)):
-            return None
-        return Bump(
-            key[-1],
-            old.version if old else "",
-            new.version if new else "",
-            self._location(key),
-            tuple(crds),
-            is_complete=not self._change.ledger.is_open(CHANGES, key),
-            versions=tuple(version_changes(old, new) if old and new else ()),
-        )
 
-    def _unchecked_causes(self, key: Key) -> Iterator[str]:
-        """Yields each reason why its CRDs could not be compared in full."""
-        old, new = self._deployables(key)
-        if self._has_only_moved(key):
-            return
-        for side, when in ((self._after, "after"), (self._before, "before")):
-            if failure := side.rendering(key).failure:
-                yield f"it could not be rendered as it is {when} the change: {failure}"
-                return
-        if new and self._has_optional_crds(key):
-            # One value at a named place, as a password is, bears on CRDs only if that place does.
-            yield from (one.cause for one in new.missing_values if not one.target or "crd" in one.target.lower())
-        if new and KIND in new.patched_kinds:
-            yield "its postRenderers, which change CRDs, were not applied"
-        if old and new and old.version != new.version and old.is_floating and self._may_have_crds(key):
-            yield f"{old.version or 'an empty version'} does not say what is installed, so the newest was taken"
-        if old and new and old.follows and new.follows and old.follows != new.follows:
-            yield "it follows another branch or repository now, which was not fetched"
-
-    def _has_optional_crds(self, key: Key) -> bool:
-        charts = (side.rendering(key).chart for side in (self._before, self._after))
-        return any(chart and chart.has_optional_crds for chart in charts)
-
-    def _may_have_crds(self, key: Key) -> bool:
-        """An application's chart with no CRD in either version is taken to have had none in between."""
-        if self._has_optional_crds(key):
-            return True
-        return any(side.crds.get(key) or not side.rendering(key).chart for side in (self._before, self._after))
-
-    def _checked_versions(self) -> Iterator[VersionChange]:
-        """Yields those that are known to be checked for any other installer too, whose values may switch CRDs on."""
-        for key in self._changed():
-            old, new = self._deployables(key)
-            shows_crds = self._after.crds.get(key) or not self._has_optional_crds(key)
-            if old and new and shows_crds and not self._change.ledger.is_open(CHANGES, key):
-                yield from version_changes(old, new)
-
-    def _has_only_moved(self, key: Key) -> bool:
-        """The same thing under the same name is reached another way, as when a folder is renamed."""
-        old, new = self._deployables(key)
-        deployable = None if old and new else old or new
-        return deployable is not None and (key[-1], deployable.fingerprint) in self._moved
-
-    @cached_property
-    def _moved(self) -> set[tuple[str, str]]:
-        old, new = self._before.deployables, self._after.deployables
-        gone = {(key[-1], old[key].fingerprint) for key in old.keys() - new.keys()}
-        return gone & {(key[-1], new[key].fingerprint) for key in new.keys() - old.keys()}
-
-    def _other_warnings(self, found: list[CrdPair]) -> Iterator[Finding]:
-        for key, prune_risk in dict.fromkeys((pair.key, pair.prune_risk) for pair in found if pair.prune_risk):
-            names = join_names(pair.name for pair in found if (pair.key, pair.prune_risk) == (key, prune_risk))
-            cause = f"a tool that prunes may delete {names}: {prune_risk}"
-            yield _unchecked(key[-1], cause, self._location(key), "pruned")
-        unused = dict(self._before.unused_sources())
-        for key, deployable in self._after.unused_sources():
-            if key in unused and unused[key].fingerprint != deployable.fingerprint:
-                yield _unchecked(deployable.name, deployable.render(()).failure, deployable.where)
-        for where, cause in unread_files(self._before, self._after, set(self._checked_versions())):
-            yield _unchecked("This file", cause, where)
+def _has_effect(pair: NodePair) -> bool:
+    """An overlay whose files are edited may still give what it gave, and a file may hold no object at all."""
+    if any(node.rendering.failure or node.rendering.install for node in pair.nodes):
+        return True
+    old, new = ([one.data for one in node.documents] if node else [] for node in (pair.old, pair.new))
+    return old != new or bool(pair.old and pair.new and pair.old.name != pair.new.name)
 
 
-def _unchecked(name: str, cause: str, where: Location, variant: str = "") -> Finding:
-    return UNCHECKED.finding(sentence(f"{name} changed, and {cause}"), location=where, variant=f"{name} {variant}")
-
-
-def unread_files(
-    before: DesiredState, after: DesiredState, checked: Collection[VersionChange]
-) -> Iterator[tuple[Location, str]]:
-    """`checked` are the upgrades whose CRDs were all compared."""
-    old, new = before.repository.snapshot, after.repository.snapshot
-    explained = _explained(before) | _explained(after)
-    for path in changed_paths(old, new):
-        if path in old.opaque or path in new.opaque:
-            yield Location(path, 1), "it is a submodule, or a link that leads out of the repository"
-        elif path in explained or _IS_PROSE(path) or _IS_TOOLING(path):
-            continue
-        elif (line := _suspect_line(old, new, path)) and not _only_repeats(old, new, path, checked):
-            yield Location(path, line), "it may install CRDs, and nothing that Seatrial renders reads it"
-
-
-def changed_paths(before: Snapshot, after: Snapshot) -> list[str]:
-    old, new = ({path: (one.id, one.mode) for path, one in side.entries.items()} for side in (before, after))
-    return sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
-
-
-def changed_lines(before: Snapshot, after: Snapshot, path: str) -> list[tuple[int, str]]:
-    """Returns the new lines with their numbers, then the lines that are gone, as line 1."""
-    old, new = _lines(before, path), _lines(after, path)
-    known, kept = set(old), set(new)
-    added = [(number, line) for number, line in enumerate(new, 1) if line not in known]
-    return added + [(1, line) for line in old if line not in kept]
-
-
-def _only_repeats(old: Snapshot, new: Snapshot, path: str, checked: Collection[VersionChange]) -> bool:
-    """The edit repeats a checked upgrade, as when a bot also bumps the chart in a script that sets up clusters."""
-    try:
-        before, after = _lines(old, path), _lines(new, path)
-    except SeatrialError:
-        return False
-    if len(before) != len(after) or before == after:
-        return False
-    return all(
-        any(
-            was.replace(one.old, one.new) == line and one.name in "\n".join(after[max(index - 2, 0) : index + 2])
-            for one in checked
-        )
-        for index, (was, line) in enumerate(zip(before, after, strict=True))
-        if was != line
-    )
-
-
-def _suspect_line(old: Snapshot, new: Snapshot, path: str) -> int | None:
-    try:
-        lines, whole = changed_lines(old, new, path), "\n".join(_lines(old, path) + _lines(new, path))
-    except SeatrialError:
-        return 1
-    if path.endswith((".tgz", ".tar.gz")) or "helmfile" in path:
-        return lines[0][0] if lines else 1
-    is_configuration = _IS_CONFIGURATION(posixpath.basename(path))
-    if is_configuration and (KIND in whole or "\0" in whole or "git-lfs" in whole):
-        return lines[0][0] if lines else 1
-    is_suspect = is_configuration or _INSTALLS(whole)
-    return next((number for number, line in lines if is_suspect and _MAY_BUMP(line)), None)
-
-
-def _explained(state: DesiredState) -> set[str]:
-    """A file that was only read as it is written is explained if it held objects, and no template."""
-    explained: set[str | None] = set()
-    entries = state.repository.snapshot.files
-    for key, deployable in state.deployables.items():
-        files = {entries[path].path for path in deployable.files if path in entries}
-        rendering = state.rendering(key)
-        if not rendering.failure and rendering.summary.skipped:
-            parts = rendering.summary.unrendered
-            whole = {one.origin.start.file for one, _ in rendering.documents} | {one.location.file for one in parts}
-            files &= whole - {one.location.file for one in parts if KIND in one.kinds or "template" in one.what}
-        explained |= files
-    return {file for file in explained if file}
-
-
-def _lines(snapshot: Snapshot, path: str) -> list[str]:
-    return snapshot.read(path).decode(errors="replace").splitlines() if path in snapshot.files else []
+def _type_of(pair: CrdPair) -> tuple[str, str]:
+    crd = pair.new or pair.old
+    assert crd
+    return crd.group, crd.kind

@@ -1,10 +1,13 @@
 """Renders the charts that a repository deploys, published or local, and tells what other values could add."""
 
+import io
 import re
-import tempfile
+import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+
+import orjson
 
 from seatrial.gitops.deployable import (
     UNKNOWN_ORIGIN,
@@ -21,15 +24,18 @@ from seatrial.gitops.deployable import (
 from seatrial.gitops.remotes import Remotes
 from seatrial.gitops.snapshot import Snapshot, StagingFolder, join
 from seatrial.model.crd import KIND, CrdDelivery
-from seatrial.model.document import Document, Location, Origin
+from seatrial.model.document import Document, Json, Location, Origin, as_dict
 from seatrial.model.errors import InputError, SeatrialError
-from seatrial.model.reading import parse
+from seatrial.model.reading import decode, parse
+from seatrial.model.release import ChartInstall
 from seatrial.model.source import ChartValues, ManifestSource, SourceForm, SourceOptions
 from seatrial.sources.files import CHART, archive_files
 from seatrial.sources.helm import render_chart
 from seatrial.sources.templates import documents_of
 
 _HOLDS_CRD = re.compile(rf"""kind["']? *: *["']?{KIND}\b""".encode()).search
+_ASKED_TYPE = re.compile(rb'APIVersions\.Has +"([^"]+)"')
+_VALUES = "values.yaml"
 _DEEPEST_ARCHIVE = 8
 
 _IS_RELEASE_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,51}[a-z0-9])?").fullmatch
@@ -51,6 +57,8 @@ class HelmSettings:
     values: tuple[bytes | PackagedValues, ...] = ()
     assignments: tuple[str, ...] = ()
     text_assignments: tuple[str, ...] = ()
+    # Merged, these take the place of the chart's own values.yaml.
+    defaults: tuple[bytes | PackagedValues, ...] = field(default=(), kw_only=True)
     # These say how the CRDs of the chart's crds/ folder, and of its templates, are installed. None leaves them out.
     crds_folder: CrdDelivery | None = CrdDelivery.UNKNOWN
     templates: CrdDelivery = CrdDelivery.UNKNOWN
@@ -75,9 +83,13 @@ def published_chart(
 ) -> Deployable:
     def render(served: tuple[str, ...]) -> RenderResult:
         archive = remotes.chart(address, version)
-        rendered = _template(archive, name, settings, served)
-        documents = [(Document(one.data, UNKNOWN_ORIGIN), delivery) for one, delivery in rendered]
-        return RenderResult(documents, chart=remotes.once(("contents", archive), lambda: _contents_of(archive)))
+        chart = _with_defaults(archive, settings, remotes.folder()) if settings.defaults else archive
+        rendering = _template(chart, name, settings, served, remotes.folder())
+        if rendering.failure:
+            return rendering
+        documents = [(Document(one.data, UNKNOWN_ORIGIN), delivery) for one, delivery in rendering.documents]
+        contents = remotes.once(("contents", archive), lambda: _contents_of(archive))
+        return replace(rendering, documents=documents, chart=contents)
 
     return Deployable(
         name,
@@ -107,11 +119,15 @@ def local_chart(
         return staging.origin_of(document.origin) or next((Origin(one.where) for one in inside), UNKNOWN_ORIGIN)
 
     def render(served: tuple[str, ...]) -> RenderResult:
-        with StagingFolder() as staging:
+        with StagingFolder(remotes.folder()) as staging:
             _assemble(snapshot, remotes, folder, staging, "chart", is_vendored)
-            documents = _template(staging.root / "chart", name, settings, served)
-            placed = [(Document(one.data, origin_of(one, staging)), delivery) for one, delivery in documents]
-            return RenderResult(placed, chart=_contents_of(staging.root / "chart"))
+            if defaults := _merged([one for one in settings.defaults if isinstance(one, bytes)]):
+                staging.write(f"chart/{_VALUES}", orjson.dumps(defaults))
+            rendering = _template(staging.root / "chart", name, settings, served, staging.root)
+            if rendering.failure:
+                return replace(rendering, failure=rendering.failure.replace(f"{staging.root}/", ""))
+            placed = [(Document(one.data, origin_of(one, staging)), delivery) for one, delivery in rendering.documents]
+            return replace(rendering, documents=placed, chart=_contents_of(staging.root / "chart"))
 
     return Deployable(
         name,
@@ -199,9 +215,8 @@ def _is_vendored(snapshot: Snapshot, folder: str, dependency: _Dependency) -> bo
     )
 
 
-def _template(
-    chart: Path, name: str, settings: HelmSettings, served: tuple[str, ...]
-) -> list[tuple[Document, CrdDelivery]]:
+def _template(chart: Path, name: str, settings: HelmSettings, served: tuple[str, ...], scratch: Path) -> RenderResult:
+    """The values stay in `scratch`, for the install that may follow."""
     release = settings.release if _IS_RELEASE_NAME(settings.release) else "release"
     namespace = settings.namespace if _IS_RELEASE_NAME(settings.namespace) else "default"
     options = SourceOptions(
@@ -211,16 +226,52 @@ def _template(
     )
     if any("\0" in assignment for assignment in settings.assignments + settings.text_assignments):
         raise SeatrialError("a parameter holds a NUL")
-    with tempfile.TemporaryDirectory(prefix="seatrial-values-") as scratch:
-        files = [Path(scratch, f"{index}.yaml") for index in range(len(settings.values))]
-        for file, values in zip(files, settings.values, strict=True):
-            file.write_bytes(_packaged_values(chart, values) if isinstance(values, PackagedValues) else values)
-        given = ChartValues(tuple(map(str, files)), settings.assignments, settings.text_assignments)
-        documents = list(render_chart(ManifestSource(SourceForm.HELM, name, str(chart), values=given), options))
+    files = [scratch / f"values-{index}.yaml" for index in range(len(settings.values))]
+    for file, values in zip(files, settings.values, strict=True):
+        file.write_bytes(_packaged_values(chart, values) if isinstance(values, PackagedValues) else values)
+    given = ChartValues(tuple(map(str, files)), settings.assignments, settings.text_assignments)
+    install = ChartInstall(ManifestSource(SourceForm.HELM, name, str(chart), values=given), namespace, release)
+    try:
+        documents = list(render_chart(install.chart, options))
+    except SeatrialError as error:
+        return RenderResult(failure=str(error), install=install)
     deliveries = {CrdDelivery.CRDS_FOLDER: settings.crds_folder, CrdDelivery.TEMPLATE: settings.templates}
     if settings.crds_folder is CrdDelivery.CRDS_FOLDER and any(_lets_hook_apply_crds(one) for one, _ in documents):
         deliveries[CrdDelivery.CRDS_FOLDER] = CrdDelivery.UNKNOWN
-    return [(document, mapped) for document, delivery in documents if (mapped := deliveries.get(delivery, delivery))]
+    delivered = [(one, mapped) for one, delivery in documents if (mapped := deliveries.get(delivery, delivery))]
+    return RenderResult(delivered, install=install)
+
+
+def chart_values(chart: Path) -> bytes:
+    """Returns the values.yaml of a chart's folder or archive."""
+    return next((content for path, content in _files(chart) if str(path) == _VALUES), b"")
+
+
+def _with_defaults(archive: Path, settings: HelmSettings, scratch: Path) -> Path:
+    """Returns a copy of a published chart, with another values.yaml."""
+    texts = [_packaged_values(archive, one) if isinstance(one, PackagedValues) else one for one in settings.defaults]
+    if not (defaults := _merged(texts)):
+        return archive
+    files = dict(archive_files(archive.read_bytes()))
+    files[f"{next(iter(files), '').partition('/')[0]}/{_VALUES}"] = orjson.dumps(defaults)
+    with tarfile.open(scratch / archive.name, "w:gz", compresslevel=1) as copy:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            copy.addfile(member, io.BytesIO(content))
+    return scratch / archive.name
+
+
+def _merged(texts: list[bytes]) -> Json:
+    def merge(under: Json, over: Json) -> Json:
+        shared = (key for key, value in over.items() if isinstance(value, dict) and isinstance(under.get(key), dict))
+        return under | over | {key: merge(under[key], over[key]) for key in shared}
+
+    values: Json = {}
+    for text in texts:
+        for document in parse(decode(text, _VALUES), _VALUES, allow_joined=True):
+            values = merge(values, as_dict(document.data))
+    return values
 
 
 def _lets_hook_apply_crds(document: Document) -> bool:
@@ -244,9 +295,13 @@ def _packaged_values(archive: Path, values: PackagedValues) -> bytes:
 def _contents_of(chart: Path) -> ChartContents:
     """`chart` is a folder or an archive that Helm has rendered, so it is within Helm's limits of size."""
     kinds: set[str] = set()
-    is_any_kind = has_optional_crds = reads_api_versions = False
+    asked: list[bytes] = []
+    is_any_kind = has_optional_crds = False
+    questions = 0
     for path, content in _files(chart):
-        reads_api_versions |= b"APIVersions" in content
+        if "templates" in path.parts or path.name == _VALUES:
+            questions += content.count(b"APIVersions")
+            asked += _ASKED_TYPE.findall(content)
         if _HOLDS_CRD(content):
             has_optional_crds |= path.parts[0] != "crds"
         if "templates" not in path.parts or path.name == "NOTES.txt":
@@ -256,7 +311,8 @@ def _contents_of(chart: Path) -> ChartContents:
                 kinds.add(document.kind)
             # A partial prints nothing by itself. A template that prints one whole may give any kind.
             is_any_kind |= document.is_any_kind and not path.name.startswith("_")
-    return ChartContents(frozenset(kinds), is_any_kind, has_optional_crds, reads_api_versions)
+    types = frozenset(one.decode(errors="replace") for one in asked)
+    return ChartContents(frozenset(kinds), is_any_kind, has_optional_crds, types, questions > len(asked))
 
 
 def _files(chart: Path) -> Iterator[tuple[PurePosixPath, bytes]]:

@@ -1,19 +1,24 @@
-"""Pairs each CRD before the change with what takes its place, wherever in the repository that comes from."""
+"""Pairs each CRD that a cluster has before the change with what takes its place, wherever that comes from."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from seatrial.gitops.desired_state import DesiredState
-from seatrial.gitops.lookup import Key
+from seatrial.gitops.comparison import Comparison, NodePair
+from seatrial.gitops.deletions import Deletions
+from seatrial.gitops.desired_state import DesiredState, Node
 from seatrial.model.crd import Crd, CrdDelivery
+from seatrial.model.document import canonical
+from seatrial.model.release import CrdPolicy, Release
+from seatrial.schema.changes import Effect
+from seatrial.schema.compare import compare_releases
 
 
 @dataclass(frozen=True)
 class CrdPair:
     name: str
-    # The key is that of the new deployable, if there is one.
-    key: Key
+    # This is what installs the new one, if there is one.
+    node: Node
     old: Crd | None
     new: Crd | None
     # This says why it may be deleted although the repository still has it.
@@ -22,10 +27,10 @@ class CrdPair:
     @property
     def content(self) -> object:
         """It is equal for pairs that are the same upgrade."""
-        return [
-            crd and (crd.spec, crd.delivery, crd.annotations.get("helm.sh/resource-policy"))
+        return tuple(
+            crd and (canonical(crd.spec), crd.delivery, str(crd.annotations.get("helm.sh/resource-policy")))
             for crd in (self.old, self.new)
-        ]
+        )
 
     @property
     def is_change(self) -> bool:
@@ -34,89 +39,97 @@ class CrdPair:
         leaves_templates = self.old.delivery is CrdDelivery.TEMPLATE and self.new.delivery is not CrdDelivery.TEMPLATE
         return self.old.spec != self.new.spec or leaves_templates
 
+    @property
+    def can_affect_objects(self) -> bool:
+        """A new CRD, a new optional field or a looser rule cannot."""
+        old, new = (Release("", {self.name: crd} if crd else {}) for crd in (self.old, self.new))
+        return bool(self.old) and any(one.effect is not Effect.NOTHING for one in compare_releases(old, new))
 
-def pair_crds(before: DesiredState, after: DesiredState) -> list[CrdPair]:
+
+def pair_crds(comparison: Comparison, cluster: str) -> list[CrdPair]:
     """Returns only the pairs that changed, or whose CRD may be pruned."""
-    old, new = _by_name(before), _by_name(after)
-    failed = {key for side in (before, after) for key, rendering in side.renderings.items() if rendering.failure}
-    orphaned = _detached(before, after)
-    # These are the reverse, as when a repository keeps a folder for each release and moves from one to the next.
-    adopted = _detached(after, before)
-    found = [
-        pair
-        for name in sorted(old.keys() | new.keys())
-        for pair in _pairs_of_crd(name, old[name], new[name], failed, orphaned, adopted, after)
-    ]
-    installed = {key[-1] for key in before.deployables}
-    return [_as_delivered(pair, installed, after) for pair in found if pair.is_change or pair.prune_risk]
+    old, new = (crds_by_name(side, cluster) for side in (comparison.before, comparison.after))
+    pairing = _Pairing(comparison, Deletions(comparison, cluster))
+    found = (pair for name in sorted(old.keys() | new.keys()) for pair in pairing.pairs(name, old[name], new[name]))
+    return [_as_delivered(pair, comparison.pair_of(pair.node)) for pair in found if pair.is_change or pair.prune_risk]
 
 
-def sandbox_batches(changes: list[CrdPair]) -> list[list[CrdPair]]:
-    """A sandbox holds one upgrade of a CRD. Clusters that are at different versions need one each."""
-    by_name: dict[str, list[CrdPair]] = defaultdict(list)
-    for pair in changes:
-        if not any(pair.content == other.content for other in by_name[pair.name]):
-            by_name[pair.name].append(pair)
-    most = max(map(len, by_name.values()), default=0)
-    return [[own[index] for own in by_name.values() if index < len(own)] for index in range(most)]
+def crds_by_name(state: DesiredState, cluster: str) -> dict[str, dict[Node, Crd]]:
+    """A chart's crds/ folder replaces nothing, so it does not count beside something that writes the same CRD."""
+    found: dict[str, dict[Node, Crd]] = defaultdict(dict)
+    for node in state.in_cluster(cluster):
+        for name, crd in node.crds.items():
+            found[name][node] = crd
+    for name, installers in found.items():
+        writers = {node.cluster or node.key[0] for node, crd in installers.items() if not _is_only_created(crd)}
+        found[name] = {
+            node: crd
+            for node, crd in installers.items()
+            if not (_is_only_created(crd) and (node.cluster or node.key[0]) in writers)
+        }
+    return found
+
+
+def _is_only_created(crd: Crd) -> bool:
+    return crd.delivery is CrdDelivery.CRDS_FOLDER
+
+
+def _as_delivered(pair: CrdPair, installer: NodePair) -> CrdPair:
+    """What is missing from a crds/ folder is created by a first install, and by Flux's policy Create."""
+    if pair.old or not pair.new or not _is_only_created(pair.new):
+        return pair
+    is_created = installer.old is None or pair.node.deployable.policy.crds[1] is CrdPolicy.CREATE
+    return replace(pair, new=_plain(pair.new)) if is_created else pair
+
+
+def _plain(crd: Crd) -> Crd:
+    return replace(crd, delivery=CrdDelivery.UNKNOWN)
+
+
+class _Pairing:
+    def __init__(self, comparison: Comparison, deletions: Deletions) -> None:
+        self._comparison, self._deletions = comparison, deletions
+        self._orphaned = _detached(comparison.before, comparison.after)
+        # These are the reverse, as when a repository keeps a folder for each release and moves from one to the next.
+        self._adopted = _detached(comparison.after, comparison.before)
+
+    def pairs(self, name: str, old: dict[Node, Crd], new: dict[Node, Crd]) -> Iterator[CrdPair]:
+        pair_of, is_known = self._comparison.pair_of, self._comparison.is_known
+        kept = {node: successor for node in old if (successor := pair_of(node).new) and successor in new}
+        yield from (CrdPair(name, successor, old[node], new[successor]) for node, successor in kept.items())
+        lost = [node for node in old if node not in kept and is_known(pair_of(node))]
+        lost = [node for node in lost if not (node.key[0] in self._adopted and kept)]
+        gained = [node for node in new if node not in kept.values() and is_known(pair_of(node))]
+        for node in lost:
+            yield from self._successors(name, node, old[node], gained, new)
+        for node in () if lost else gained:
+            if not (old and node.key[0] in self._orphaned):
+                # A second installer overwrites the first one's CRD.
+                installed: list[Crd | None] = [_plain(crd) for crd in old.values()]
+                yield from (CrdPair(name, node, crd, new[node]) for crd in installed or [None])
+
+    def _successors(
+        self, name: str, node: Node, crd: Crd, gained: list[Node], new: dict[Node, Crd]
+    ) -> Iterator[CrdPair]:
+        pair = self._comparison.pair_of(node)
+        is_deleted = self._deletions.deletes(pair, crd.data, crd.delivery)
+        # Helm deletes what leaves a release, whoever installs it next.
+        is_deleted_by_helm = is_deleted and crd.delivery is CrdDelivery.TEMPLATE
+        for successor in gained:
+            is_orphaned = successor.key[0] in self._orphaned and successor.key[0] != node.key[0]
+            risk = f"{node.key[0]} no longer leads to it" if is_orphaned else ""
+            yield CrdPair(name, successor, crd if is_deleted_by_helm else _plain(crd), _plain(new[successor]), risk)
+        if gained:
+            return
+        if is_deleted and (not new or is_deleted_by_helm):
+            yield CrdPair(name, pair.node, crd, None)
+        elif new:
+            other = next(iter(new))
+            if is_deleted and not other.cluster:
+                yield CrdPair(name, pair.node, crd, crd, f"only {other.name} still has it, perhaps for another cluster")
+            yield CrdPair(name, pair.node, _plain(crd), _plain(new[other]))
 
 
 def _detached(first: DesiredState, second: DesiredState) -> set[str]:
     """Returns the entry points of `second` that are part of something else in `first`."""
-    added = second.entry_points.keys() - first.entry_points.keys()
-    return {name for name in added if second.entry_points[name] in first.files_read}
-
-
-def _as_delivered(pair: CrdPair, installed: set[str], after: DesiredState) -> CrdPair:
-    """What is missing from a crds/ folder is created by a first install, and by Flux's policy Create."""
-    if pair.old or not pair.new or pair.new.delivery is not CrdDelivery.CRDS_FOLDER:
-        return pair
-    is_created = pair.key[-1] not in installed or after.deployables[pair.key].creates_crds
-    return replace(pair, new=replace(pair.new, delivery=CrdDelivery.UNKNOWN)) if is_created else pair
-
-
-def _pairs_of_crd(
-    name: str,
-    old: dict[Key, Crd],
-    new: dict[Key, Crd],
-    failed: set[Key],
-    orphaned: set[str],
-    adopted: set[str],
-    after: DesiredState,
-) -> Iterator[CrdPair]:
-    def is_known(key: Key) -> bool:
-        return not any(key[:depth] in failed for depth in range(1, len(key) + 1))
-
-    yield from (CrdPair(name, key, old[key], new[key]) for key in old if key in new)
-    lost = [key for key in old if key not in new and is_known(key)]
-    lost = [key for key in lost if not (key[0] in adopted and old.keys() & new.keys())]
-    gained = [key for key in new if key not in old and is_known(key)]
-    for key in lost:
-        for successor in [one for one in gained if one[-1] == key[-1]] or gained:
-            # Helm deletes what leaves a release, whoever installs it next.
-            crd = new[successor] if successor[-1] == key[-1] else replace(new[successor], delivery=CrdDelivery.UNKNOWN)
-            is_orphaned = successor[0] in orphaned and successor[0] != key[0]
-            yield CrdPair(name, successor, old[key], crd, f"{key[0]} no longer leads to it" if is_orphaned else "")
-        is_deleted_by_helm = old[key].delivery is CrdDelivery.TEMPLATE and key in after.deployables
-        if not gained and (not new or is_deleted_by_helm):
-            yield CrdPair(name, key, old[key], None)
-        elif not gained:
-            other = next(iter(new))
-            yield CrdPair(name, key, old[key], old[key], f"only {other[-1]} still has it, perhaps for another cluster")
-            yield CrdPair(name, key, replace(old[key], delivery=CrdDelivery.UNKNOWN), new[other])
-    if lost:
-        return
-    for key in gained:
-        if old and key[0] in orphaned:
-            continue
-        # A second installer overwrites the first one's CRD.
-        installed: list[Crd | None] = [replace(crd, delivery=CrdDelivery.UNKNOWN) for crd in old.values()]
-        yield from (CrdPair(name, key, crd, new[key]) for crd in installed or [None])
-
-
-def _by_name(state: DesiredState) -> dict[str, dict[Key, Crd]]:
-    found: dict[str, dict[Key, Crd]] = defaultdict(dict)
-    for key, crds in state.crds.items():
-        for name, crd in crds.items():
-            found[name][key] = crd
-    return found
+    return {name for name in second.roots.keys() - first.roots.keys() if second.roots[name] in first.readers}

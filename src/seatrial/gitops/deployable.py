@@ -12,8 +12,9 @@ from seatrial.model.addresses import without_credentials
 from seatrial.model.change_summary import VersionChange
 from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Document, Json, Location, Origin
+from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import value_at
-from seatrial.model.release import SourceSummary
+from seatrial.model.release import ChartInstall, CrdPolicy, SourceSummary
 from seatrial.model.text import join_names, shorten
 
 # An object that no file of the repository spells out has this origin, until it gets that of its deployable.
@@ -33,8 +34,10 @@ class ChartContents:
     is_any_kind: bool = False
     # It has CRDs in its templates or its subcharts.
     has_optional_crds: bool = False
-    # It asks what the cluster serves.
-    reads_api_versions: bool = False
+    # It asks whether the cluster serves these types.
+    asked_types: frozenset[str] = frozenset()
+    # It asks about others too, which its templates do not spell out.
+    asks_any_type: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class MissingValues:
     cause: str
     # They set this key, if they are a single value.
     target: str = ""
+    # This names the setting that would stand in for them.
+    remedy: str = ""
+
+
+def _always(_: Json) -> bool:
+    return True
 
 
 def _never(_: Json) -> bool:
@@ -60,15 +69,23 @@ class SyncPolicy:
     runs_helm: bool = False
     # If this changes, the tool removes what it installed and installs it again. It completes "its ... changes".
     identity: tuple[tuple[str, str], ...] = ()
+    # A chart of another name counts as such a change too.
+    is_tied_to_chart: bool = False
+    # These say what an install and an upgrade do with a chart's crds/ folder. None is what Helm does by itself.
+    crds: tuple[CrdPolicy | None, CrdPolicy | None] = (None, None)
     # It deletes an object that the deployable no longer gives.
     prunes: bool = True
     # It deletes all the objects when the deployable itself is removed.
     cascades: bool = True
+    # It may delete an object that moves to another deployable, before that one takes it over.
+    races: bool = False
     # These say whether an object asks to be spared in each of those two cases, as by an annotation.
     spares_from_pruning: Callable[[Json], bool] = _never
     spares_from_cascade: Callable[[Json], bool] = _never
     # This says whether it deletes an object and creates it again, when the server refuses the update.
     recreates: Callable[[Json], bool] = _never
+    # This says whether it applies an object on the server, and so takes one of any size.
+    applies_on_server: Callable[[Json], bool] = _always
 
 
 @dataclass
@@ -79,7 +96,15 @@ class RenderResult:
     failure: str = ""
     # Objects of these kinds are missing for that reason. None means any.
     failed_kinds: frozenset[str] | None = None
+    # These files could not be parsed.
+    faults: dict[str, SeatrialError] = field(default_factory=dict)
+    # The documents are as their files have them, since their overlay did not build.
+    is_unbuilt: bool = False
     chart: ChartContents | None = None
+    # This is the chart on disk, with its values. It is there even if Helm could not render it.
+    install: ChartInstall | None = None
+    # These variables were left as they are written. Each has a digest of its ciphertext, if its value matters.
+    unknown_variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -101,10 +126,6 @@ class Deployable:
     is_remote: bool = False
     has_chart: bool = False
     missing_values: tuple[MissingValues, ...] = ()
-    # These kinds are patched after rendering, by patches that were not applied.
-    patched_kinds: frozenset[str] = frozenset()
-    # An upgrade creates a CRD that is new in the chart's crds/ folder, although it replaces none.
-    creates_crds: bool = False
     # This is false if a failure to render hides no object, as with an OLM Subscription, which installs an operator.
     may_hold_objects: bool = True
     # It goes to the cluster of this name. With none, it goes to the cluster that its deployer is in.
@@ -112,6 +133,10 @@ class Deployable:
     policy: SyncPolicy = SyncPolicy()
     # It deploys the manifests of this very repository. Once one does, a manifest that none reaches is not deployed.
     syncs_repository: bool = False
+    # If it changes, this is why the change is not checked, although it renders.
+    caveat: str = ""
+    # Objects that name no namespace go here.
+    namespace: str = ""
     # This is the next step if it cannot be rendered, such as a setting to add.
     remedy: str = ""
 
@@ -154,6 +179,10 @@ def is_branch(revision: str) -> bool:
 
 def names_deployers(content: bytes) -> bool:
     return b"toolkit.fluxcd.io/" in content or b"argoproj.io/v1" in content
+
+
+def variables_remedy(names: Iterable[str]) -> str:
+    return f"Give a stand-in for {join_names(sorted(names), 3)} under `variables` in the settings."
 
 
 def each_of(names: Iterable[str]) -> str:

@@ -1,136 +1,248 @@
-"""Finds all that a repository deploys on one side of a change.
+"""Finds what a repository deploys to each cluster, on one side of a change.
 
-It starts at the entry points, which are the overlays, charts and files that nothing else is known to deploy, and
-follows each deployer to what it names.
+It starts at the entry points, and follows each deployer to what it names. A deployable that leads to no other folder is
+rendered only when something asks for it.
 """
 
-import posixpath
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Executor
-from dataclasses import replace
-from functools import partial
-from pathlib import PurePosixPath
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
-from seatrial.gitops import argo, argo_sets, flux
-from seatrial.gitops.charts import HelmSettings, local_chart
 from seatrial.gitops.deployable import (
+    ANY_CLUSTER,
     UNKNOWN_ORIGIN,
     Deployable,
     RenderResult,
-    file_ids,
     fingerprint,
     text_at,
-    unrenderable,
+    variables_remedy,
 )
-from seatrial.gitops.folders import overlay, plain_files
-from seatrial.gitops.helmfile import helmfile_releases
-from seatrial.gitops.kustomize import overlay_inputs
-from seatrial.gitops.lookup import Key, Lookup, Repository, content_of
-from seatrial.gitops.render_command import rendered_by_command
-from seatrial.gitops.snapshot import folder_of, join
+from seatrial.gitops.deployers import FILE_READERS, deployables_of, is_deployer, may_name_folders, reading_order
+from seatrial.gitops.entry_points import ClusterNames, EntryPoints, names_folder
+from seatrial.gitops.file_index import FileIndex
+from seatrial.gitops.flux_sources import SOURCES
+from seatrial.gitops.lookup import Installed, Key, Lookup, Repository, content_of, meets
 from seatrial.model.crd import API_VERSION, KIND, Crd, CrdDelivery
-from seatrial.model.document import Document, Location, ObjectRef, Origin, as_dict, group_and_kind
+from seatrial.model.document import Document, Origin, group_and_kind
 from seatrial.model.errors import SeatrialError
 from seatrial.model.progress import Progress
-from seatrial.model.reading import parse
-from seatrial.sources.files import CHART, DATA_SUFFIXES, KUSTOMIZATIONS, NEVER_MANIFESTS
-
-_MAY_BE_REFERRED_TO = re.compile(r"\.fluxcd\.io/|argoproj\.io/v1|kind\W+(ConfigMap|Secret)\b").search
-_IS_VALUES = re.compile(r"(.*[-._])?values([-._].*)?\.ya?ml|values/.*\.ya?ml").fullmatch
-
-
-# A deployer is an object that deploys other objects. To support another kind, add a reader to this table.
-_READERS: dict[tuple[str, str], Callable[[Document, Lookup], Iterator[Deployable]]] = {
-    ("helm.toolkit.fluxcd.io", "HelmRelease"): flux.helm_release,
-    ("kustomize.toolkit.fluxcd.io", "Kustomization"): flux.kustomization,
-    ("argoproj.io", "Application"): argo.application,
-    ("argoproj.io", "ApplicationSet"): argo_sets.application_set,
-}
-# These tools start at a file, not at an object. Each function yields its deployables, each with the file it starts at.
-_FILE_READERS: list[Callable[[Repository], Iterator[tuple[str, Deployable]]]] = [helmfile_releases, rendered_by_command]
-# These can deploy anything, in ways that only their controllers can render.
-_OTHER_DEPLOYERS = frozenset(
-    {
-        "fleet.cattle.io/GitRepo",
-        "fluxcd.controlplane.io/ResourceSet",
-        "helm.cattle.io/HelmChartConfig",
-        "kappctrl.k14s.io/App",
-        "kro.run/ResourceGraphDefinition",
-        "packaging.carvel.dev/PackageInstall",
-    }
-)
-# These install CRDs and their operators in such ways, but none of the user's objects.
-_INSTALLERS = frozenset(
-    {
-        "apiextensions.crossplane.io/CompositeResourceDefinition",
-        "fluxcd.controlplane.io/FluxInstance",
-        "install.istio.io/IstioOperator",
-        "olm.operatorframework.io/ClusterExtension",
-        "operators.coreos.com/CatalogSource",
-        "operators.coreos.com/Subscription",
-        "templates.gatekeeper.sh/ConstraintTemplate",
-    }
-)
-_INSTALLING_GROUPS = frozenset({"pkg.crossplane.io", "operator.cluster.x-k8s.io"})
-_IS_ABOUT_CHARTS = re.compile(r"(helm)?chart(s|name|ref|version)?|repourl", re.IGNORECASE).fullmatch
 
 _DEEPEST = 12
 _MOST_DEPLOYABLES = 50_000
+_IN_CLUSTER = "in-cluster"
+# What these files hold bears on other deployables, in ways that a search for a name cannot foresee.
+_ALWAYS_RENDERED = r"argocd\.argoproj\.io/secret-type|\bname(Prefix|Suffix)\b"
+
+
+@dataclass(eq=False)
+class Node:
+    """A node is a deployable in one cluster, as one entry point reaches it."""
+
+    key: Key
+    deployable: Deployable
+    # With no name, it may be in any cluster.
+    cluster: str
+    parent: "Node | None" = None
+    # These are the object that deploys it, and then those that the object refers to.
+    read: tuple[Document, ...] = ()
+    # It is the start of a cluster whose tool manages its own folder.
+    bootstraps: str = ""
+    is_rendered: bool = False
+    rendering: RenderResult = field(default_factory=RenderResult)
+    crds: dict[str, Crd] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.deployable.name
+
+    @property
+    def documents(self) -> list[Document]:
+        return [document for document, _ in self.rendering.documents]
+
+    @property
+    def lineage(self) -> Iterator["Node"]:
+        """Yields the node, and then each that leads to it."""
+        yield self
+        if self.parent:
+            yield from self.parent.lineage
+
+    @property
+    def unknown_variables(self) -> set[str]:
+        """Returns the variables in it whose values only the cluster knows."""
+        inherited = self.parent.rendering.unknown_variables if self.parent else {}
+        text = str([one.data for one in self.read]) if inherited else ""
+        return {name for name in inherited if f"${{{name}}}" in text}.union(self.rendering.unknown_variables)
+
+    @property
+    def remedy(self) -> str:
+        """Returns the next step, for a node that could not be rendered."""
+        deployable = self.deployable
+        if deployable.remedy:
+            return deployable.remedy
+        is_fetched = self.rendering.install or not deployable.versions
+        if self.unknown_variables and (is_fetched or "${" in deployable.version + self.rendering.failure):
+            return variables_remedy(self.unknown_variables)
+        if not is_fetched:
+            return "If its address cannot be reached from here, give another under `mirrors` in the settings."
+        return next((one.remedy for one in deployable.missing_values), "")
+
+    def is_in(self, cluster: str) -> bool:
+        return meets(self.cluster, cluster)
 
 
 class DesiredState:
-    def __init__(self, repository: Repository, workers: Executor, progress: Progress) -> None:
-        self.repository, self._workers, self._progress = repository, workers, progress
-        self.deployables: dict[Key, Deployable] = {}
-        self.renderings: dict[Key, RenderResult] = {}
-        self.crds: dict[Key, dict[str, Crd]] = defaultdict(dict)
+    def __init__(
+        self, repository: Repository, workers: Executor, progress: Progress, before: "DesiredState | None" = None
+    ) -> None:
+        self.repository, self._workers, self._progress, self._before = repository, workers, progress, before
+        self.index = FileIndex(repository.snapshot, repository.remotes)
+        self.entry_points = EntryPoints(repository, self.index)
+        self.nodes: dict[Key, Node] = {}
+        # This maps each file to the nodes that read it.
+        self.readers: dict[str, list[Node]] = defaultdict(list)
         # This holds the first file of each entry point, by its name.
-        self.entry_points: dict[str, str] = {}
-        self.files_read: set[str] = set()
-        self._finder = EntryPoints(repository)
+        self.roots: dict[str, str] = {}
+        # These are the digests of the objects that some deployer refers to.
+        self.used: set[str] = set()
+        # Some deployer deploys its manifests, so one that none reaches is not deployed.
+        self.has_deployers = False
+        self._named: dict[tuple[str, str], list[Node]] = defaultdict(list)
         self._rendered: dict[tuple[str, str], list[tuple[Key, Document]]] = defaultdict(list)
-        self._deployers: list[tuple[Key, Document]] = []
-        self._reached: set[tuple[str, str, str]] = set()
-        self._used: set[str] = set()
-        self._served: set[str] = set()
-        for read in _FILE_READERS:
-            for path, deployable in read(repository):
-                self.entry_points[deployable.name] = path
-                self.files_read.add(path)
-                self._add((), deployable)
+        self._deployers: dict[int, list[tuple[Node, Document]]] = defaultdict(list)
+        self._reached: set[tuple[str, str, str, str]] = set()
+        self._waiting: list[Node] = []
+        self._clusters = ClusterNames(set(), set())
 
-    def extend(self, is_wanted: Callable[[Key, Deployable], bool]) -> bool:
-        """Renders each wanted deployable, and those that it leads to. Returns whether there was any."""
-        has_rendered = False
-        while True:
-            batch = {
-                key: one for key, one in self.deployables.items() if key not in self.renderings and is_wanted(key, one)
-            }
-            render = partial(self._first_render, served=tuple(sorted(self._served)))
-            for key, rendering in zip(batch, self._workers.map(render, batch.values()), strict=True):
-                self.renderings[key], has_rendered = rendering, True
-                self._index(key, rendering)
-                self._progress.advance()
-            if not (batch or self._discover()):
-                return has_rendered
+    def start(self, clusters: ClusterNames) -> None:
+        """Finds every deployable that leads to a file of the repository."""
+        self._clusters, points = clusters, self.entry_points
+        for read in FILE_READERS:
+            for path, deployable in read(self.repository):
+                self._add_root(path, deployable)
+        self.render(())
+        if self.repository.options.render_command:
+            self.has_deployers = True
+            return
+        started: list[str] = []
+        while paths := points.next_deployers(self.readers):
+            started += paths
+            self._start_at(paths)
+        self.has_deployers = any(node.deployable.syncs_repository for node in self.nodes.values())
+        if self.has_deployers:
+            # A deployer that cannot be read may deploy any manifest.
+            self._start_at(points.next_beside(self.readers, started, any(map(_may_sync, self.nodes.values()))))
+        else:
+            while paths := points.next_of_all(self.readers):
+                self._start_at(paths)
 
-    def rendering(self, key: Key) -> RenderResult:
-        """The result is empty for a deployable that this side lacks, or has not rendered."""
-        return self.renderings.get(key) or RenderResult()
+    def render(self, nodes: Iterable[Node]) -> None:
+        """Renders these, and finds the deployables that they lead to."""
+        self._waiting += nodes
+        while self._waiting or self._deployers:
+            batch, self._waiting = self._waiting, []
+            self._render_batch(batch)
+            if self._deployers:
+                for node, document in self._deployers.pop(min(self._deployers)):
+                    self._read(node, document)
 
-    def render_again(self, keys: list[Key], served: tuple[str, ...]) -> Iterator[tuple[Key, RenderResult]]:
-        """Renders each one for a cluster that serves these types, and those of the repository's objects."""
+    def render_again(self, nodes: Collection[Node], served: Collection[str]) -> dict[Node, RenderResult]:
+        """Returns what each gives in a cluster that serves these types."""
 
-        def render(key: Key) -> RenderResult:
-            chart = self.rendering(key).chart
-            is_same = chart and not chart.reads_api_versions
-            return self._render(self.deployables[key], () if is_same else (*served, *self._served))
+        def render(node: Node) -> RenderResult:
+            chart = node.rendering.chart
+            if not node.deployable.has_chart or node.rendering.failure:
+                return node.rendering
+            asked = chart.asked_types.intersection(served) if chart and not chart.asks_any_type else served
+            return self._result(node.deployable, tuple(asked)) if asked else node.rendering
 
-        return zip(keys, self._workers.map(render, keys), strict=True)
+        return dict(zip(nodes, self._workers.map(render, nodes), strict=True))
 
-    def _render(self, deployable: Deployable, served: tuple[str, ...]) -> RenderResult:
+    def reading(self, paths: Iterable[str]) -> list[Node]:
+        """Returns the nodes that read any of these files."""
+        return list(dict.fromkeys(node for path in sorted(paths) for node in self.readers.get(path, ())))
+
+    def in_cluster(self, cluster: str) -> list[Node]:
+        return [node for node in self.nodes.values() if node.is_in(cluster)]
+
+    def sources(self) -> Iterator[tuple[Node, Document]]:
+        """Yields the Flux sources that have been rendered."""
+        for key, document in (pair for pairs in self._rendered.values() for pair in pairs):
+            if group_and_kind(document.data)[0] == SOURCES:
+                yield self.nodes[key], document
+
+    def _start_at(self, paths: list[str]) -> None:
+        for path in paths:
+            for deployable in self.entry_points.deployables(path):
+                self._add_root(path, deployable)
+        self.render(())
+
+    def _add_root(self, path: str, deployable: Deployable) -> None:
+        self.roots[deployable.name] = path
+        self.readers.setdefault(path, [])
+        node = Node((deployable.name,), deployable, self._cluster_of(deployable, self._clusters.of(path)))
+        node.bootstraps = self.entry_points.bootstrapped.get(path, "")
+        self._add(node)
+
+    def _cluster_of(self, deployable: Deployable, inherited: str) -> str:
+        if deployable.destination:
+            return "" if deployable.destination == ANY_CLUSTER else deployable.destination
+        # Argo CD's own cluster is none of those that it names.
+        is_own = deployable.policy.tool == "Argo CD" and not (inherited or self._clusters)
+        return _IN_CLUSTER if is_own else inherited
+
+    def _add(self, node: Node) -> None:
+        deployable = node.deployable
+        # Deployers name their own folder, and each other's, so one entry point reaches a deployable by many ways.
+        identity = node.cluster, "" if node.cluster else node.key[0], node.name, deployable.fingerprint
+        if identity in self._reached:
+            return
+        self._reached.add(identity)
+        if len(node.key) > _DEEPEST or len(self.nodes) > _MOST_DEPLOYABLES:
+            raise SeatrialError(
+                f"{deployable.where}: deployers nest over {_DEEPEST} deep, or name over {_MOST_DEPLOYABLES:,} things"
+            )
+        # One folder can hold the same name for each of several clusters.
+        while node.key in self.nodes:
+            node.key = (*node.key[:-1], f"{node.key[-1]}'")
+        self.nodes[node.key] = node
+        self._named[node.cluster, node.name].append(node)
+        for path in deployable.files:
+            self.readers[path].append(node)
+        if not deployable.is_remote and (not deployable.files or self._leads_on(deployable.files)):
+            self._waiting.append(node)
+
+    def _leads_on(self, files: frozenset[str]) -> bool:
+        """It may deploy a folder or a chart of this repository."""
+        index = self.index
+        if not (files.isdisjoint(index.deploying_folders) and files.isdisjoint(index.matching(_ALWAYS_RENDERED))):
+            return True
+        kinds = "GitRepository", "Helm(Release|Chart)"
+        return not any(files.isdisjoint(index.matching(rf"kind\W+{kind}\b")) for kind in kinds)
+
+    def _render_batch(self, nodes: Iterable[Node]) -> None:
+        batch = [node for node in dict.fromkeys(nodes) if not node.is_rendered]
+        for node, rendering in zip(batch, self._workers.map(self._first_result, batch), strict=True):
+            node.rendering, node.is_rendered = rendering, True
+            self._index(node)
+            self._progress.advance()
+
+    def _first_result(self, node: Node) -> RenderResult:
+        """Some charts leave out a CRD that the cluster serves, and others fail unless it serves one that they use."""
+        rendering = self._result(node.deployable, ())
+        if rendering.failure and node.deployable.has_chart:
+            return self._result(node.deployable, tuple(self.index.types))
+        if node.bootstraps and any(names_folder(one, node.bootstraps) for one, _ in rendering.documents):
+            # The rest of it is deployed by that Kustomization, with its patches and its variables.
+            rendering.documents = [
+                (one, delivery)
+                for one, delivery in rendering.documents
+                if names_folder(one, node.bootstraps) or group_and_kind(one.data)[0] == SOURCES
+            ]
+        return rendering
+
+    def _result(self, deployable: Deployable, served: tuple[str, ...]) -> RenderResult:
         """An object that no file spells out gets its deployable's place."""
         try:
             rendering = deployable.render_once(self.repository.remotes, served)
@@ -144,198 +256,69 @@ class DesiredState:
             placed.append((Document(document.data, origin), delivery))
         return replace(rendering, documents=placed)
 
-    def unused_sources(self) -> Iterator[tuple[Key, Deployable]]:
-        """Yields the Flux sources whose address nothing was rendered from. What uses one may be out of sight."""
-        for key, document in (pair for pairs in self._rendered.values() for pair in pairs):
-            is_source = document.data["apiVersion"].startswith(f"{flux.SOURCES}/")
-            if is_source and fingerprint(content_of(document)) not in self._used:
-                name, cause = str(ObjectRef.of(document.data)), "nothing was rendered from this source"
-                yield (*key, name), unrenderable(name, document.origin.start, cause, content_of(document))
-
-    def _first_render(self, deployable: Deployable, served: tuple[str, ...]) -> RenderResult:
-        """Some charts leave out a CRD that the cluster serves, and others fail unless it serves one that they use."""
-        rendering = self._render(deployable, ())
-        return self._render(deployable, served) if rendering.failure and deployable.has_chart else rendering
-
-    def _index(self, key: Key, rendering: RenderResult) -> None:
-        for document, delivery in rendering.documents:
-            api_version, kind = document.data["apiVersion"], document.data["kind"]
-            self._rendered[kind, text_at(document.data, "metadata", "name")].append((key, document))
+    def _index(self, node: Node) -> None:
+        for document, delivery in node.rendering.documents:
+            kind = document.data["kind"]
+            self._rendered[kind, text_at(document.data, "metadata", "name")].append((node.key, document))
             if kind == KIND:
-                rendering.failure = self._add_crd(key, document, delivery) or rendering.failure
+                node.rendering.failure = _add_crd(node, document, delivery) or node.rendering.failure
             elif is_deployer(document):
-                self._deployers.append((key, document))
-            elif "." in api_version and f"{api_version}{kind}".isprintable() and '"' not in api_version + kind:
-                self._served |= {api_version, f"{api_version}/{kind}"}
+                self._deployers[reading_order(document)].append((node, document))
 
-    def _add_crd(self, key: Key, document: Document, delivery: CrdDelivery) -> str:
-        """Returns what is wrong with it."""
-        if document.data["apiVersion"] != API_VERSION:
-            return f"{document.origin.start}: no supported server takes a CRD of {document.data['apiVersion']}"
-        try:
-            crd = Crd.read(document, delivery)
-        except SeatrialError as error:
-            return str(error)
-        first = self.crds[key].setdefault(crd.name, crd)
-        return "" if first.spec == crd.spec else f"{crd.name} is defined in two ways, and only the first is compared"
+    def _read(self, parent: Node, document: Document) -> None:
+        lookup = Lookup(
+            self.repository,
+            parent.key,
+            self._rendered,
+            self._written,
+            partial(self._is_visible, parent.cluster),
+            partial(self._wake, parent.cluster),
+            partial(self._installed, parent),
+        )
+        for deployable in deployables_of(document, lookup):
+            cluster = self._cluster_of(deployable, parent.cluster)
+            self._add(Node((*parent.key, deployable.name), deployable, cluster, parent, (document, *lookup.seen)))
+        self.used |= {fingerprint(content_of(one)) for one in lookup.seen}
 
-    def _discover(self) -> bool:
-        """HelmReleases come last, when each source and ConfigMap that they may name is known."""
-        deployers = [pair for pair in self._deployers if pair[1].data["kind"] != "HelmRelease"]
-        found = [] if deployers else self._finder.next_deployables(self.files_read, with_charts=not self._deployers)
-        for path, deployable in found:
-            self.entry_points[deployable.name] = path
-            self.files_read.add(path)
-            self._add((), deployable)
-        if found:
-            return True
-        deployers = deployers or self._deployers
-        done = {id(document) for _, document in deployers}
-        self._deployers = [pair for pair in self._deployers if id(pair[1]) not in done]
-        for key, document in deployers:
-            lookup = Lookup(self.repository, key, self._rendered, self._finder.written)
-            for deployable in deployables_of(document, lookup):
-                self._add(key, deployable)
-            self._used |= {fingerprint(content_of(one)) for one in lookup.seen}
-        return bool(deployers)
+    @cached_property
+    def _written(self) -> dict[tuple[str, str], list[tuple[Key, Document]]]:
+        return {name: [((path,), one) for path, one in found] for name, found in self.index.written.items()}
 
-    def _add(self, parent: Key, deployable: Deployable) -> None:
-        key = (*parent, deployable.name)
-        # Deployers name their own folder, and each other's, so one entry point reaches a deployable by many ways.
-        if (identity := (key[0], deployable.name, deployable.fingerprint)) in self._reached:
-            return
-        self._reached.add(identity)
-        if len(key) > _DEEPEST or len(self.deployables) > _MOST_DEPLOYABLES:
-            raise SeatrialError(
-                f"{deployable.where}: deployers nest over {_DEEPEST} deep, or name over {_MOST_DEPLOYABLES:,} things"
-            )
-        # One folder can hold the same name for each of several clusters.
-        while key in self.deployables:
-            key = (*parent, f"{key[-1]}'")
-        self.deployables[key] = deployable
-        self.files_read |= deployable.files
+    def _is_visible(self, cluster: str, key: Key) -> bool:
+        """`key` is that of a node, or holds the name of a file."""
+        if key in self.nodes:
+            return self.nodes[key].is_in(cluster)
+        readers = self.readers.get(key[0])
+        return any(node.is_in(cluster) for node in readers) if readers else meets(self._clusters.of(key[0]), cluster)
+
+    def _wake(self, cluster: str, kind: str, name: str) -> None:
+        """Renders what may hold the object, so that it is found as it is deployed."""
+        paths = {path for path, _ in self.index.written.get((kind, name), ())}
+        paths |= self.index.generated.get(name, set()) | self.index.with_variable_name.get(kind, set())
+        self._render_batch(node for node in self.reading(paths) if node.is_in(cluster))
+
+    def _installed(self, parent: Node, name: str) -> Installed | None:
+        before = self._before
+        if before is None:
+            return None
+        before.render(before._named.get((parent.cluster, parent.name), ()))
+        found = before._named.get((parent.cluster, name), [])
+        nodes = [node for node in found if node.key == (*parent.key, name)] or found
+        return Installed(nodes[0].deployable, nodes[0].read, before.repository.snapshot) if len(nodes) == 1 else None
 
 
-def is_deployer(document: Document) -> bool:
-    group, kind = group_and_kind(document.data)
-    if (group, kind) in _READERS or f"{group}/{kind}" in _OTHER_DEPLOYERS or _only_installs(document):
-        return True
-    spec = as_dict(document.data.get("spec"))
-    keys = [*spec, *(key for member in spec.values() for key in as_dict(member))]
-    return group != flux.SOURCES and any(map(_IS_ABOUT_CHARTS, keys))
+def _may_sync(node: Node) -> bool:
+    is_unread = node.rendering.failure and node.deployable.may_hold_objects and not node.deployable.files
+    return bool(is_unread and node.read and may_name_folders(node.read[0]))
 
 
-def deployables_of(document: Document, lookup: Lookup) -> list[Deployable]:
-    name, where = str(ObjectRef.of(document.data)), document.origin.start
+def _add_crd(node: Node, document: Document, delivery: CrdDelivery) -> str:
+    """Returns what is wrong with it."""
+    if document.data["apiVersion"] != API_VERSION:
+        return f"{document.origin.start}: no supported server takes a CRD of {document.data['apiVersion']}"
     try:
-        if group_and_kind(document.data) not in _READERS:
-            raise SeatrialError("it can install CRDs, and only its own controller can render it")
-        return list(_READERS[group_and_kind(document.data)](document, lookup))
+        crd = Crd.read(document, delivery)
     except SeatrialError as error:
-        deployable = unrenderable(name, where, str(error), [content_of(one) for one in (document, *lookup.seen)])
-        return [replace(deployable, may_hold_objects=not _only_installs(document))]
-
-
-def _only_installs(document: Document) -> bool:
-    group, kind = group_and_kind(document.data)
-    return f"{group}/{kind}" in _INSTALLERS or group in _INSTALLING_GROUPS
-
-
-class EntryPoints:
-    def __init__(self, repository: Repository) -> None:
-        self._repository, self._snapshot = repository, repository.snapshot
-        files = [path for path in self._snapshot.below(".") if NEVER_MANIFESTS.isdisjoint(path.split("/"))]
-        charts = {folder_of(path) for path in files if posixpath.basename(path) == CHART}
-        self._charts = sorted(one for one in charts if not _is_part_of_chart(join(one, CHART), charts - {one}))
-        files = [path for path in files if not _is_part_of_chart(path, charts)]
-        overlays = [path for path in files if posixpath.basename(path) in KUSTOMIZATIONS]
-        inputs = self._inputs = {path: overlay_inputs(self._snapshot, folder_of(path)).files for path in overlays}
-        # Two overlays that name each other are both entry points, and fail to build.
-        parts = {file for path, own in inputs.items() for file in own if path not in inputs.get(file, ())}
-        self._overlays = [path for path in overlays if path not in parts and not self._is_component(path)]
-        self._in_components = {file for path in overlays if self._is_component(path) for file in inputs[path]}
-        in_overlays = {file for path in self._overlays for file in inputs[path]}
-        self._plain_files = [
-            path
-            for path in files
-            if path.lower().endswith(DATA_SUFFIXES) and not (path in in_overlays or path in inputs)
-        ]
-        self.written: dict[tuple[str, str], list[tuple[Key, Document]]] = defaultdict(list)
-        # This maps each folder that a deployer names to the files that name it.
-        self._named_in: dict[str, set[str]] = defaultdict(set)
-        for path in files:
-            self._index(path)
-
-    def next_deployables(self, files_read: set[str], with_charts: bool) -> list[tuple[str, Deployable]]:
-        """Returns each with its first file. What a deployer names waits, to be rendered with its settings."""
-        charts = [join(folder, CHART) for folder in self._charts if with_charts]
-        left = [path for path in (*self._overlays, *self._plain_files, *charts) if path not in files_read]
-        named_folders = {
-            path: [f for f in map(str, PurePosixPath(path).parents) if f in self._named_in] for path in left
-        }
-        free = [path for path in left if not named_folders[path] and path not in self._in_components]
-        # Flux manages itself: the Kustomization of a cluster lies in the folder that it names.
-        circular = [path for path in left if any(self._names_itself(path, folder) for folder in named_folders[path])]
-        return [(path, deployable) for path in free or circular or left for deployable in self._deployables(path)]
-
-    def _names_itself(self, path: str, folder: str) -> bool:
-        return not self._named_in[folder].isdisjoint(self._inputs.get(path, {path}))
-
-    def _deployables(self, path: str) -> list[Deployable]:
-        snapshot, folder, where = self._snapshot, folder_of(path), Location(path, 1)
-        is_chart = posixpath.basename(path) == CHART
-        if not is_chart and posixpath.basename(path) not in KUSTOMIZATIONS:
-            return [plain_files(snapshot, path, where, [path])]
-        name = f"helm:{folder}" if is_chart else f"kustomize:{folder}"
-        try:
-            if is_chart:
-                return self._chart(name, folder, where)
-            return [overlay(snapshot, self._repository.remotes, name, where, folder)]
-        except SeatrialError as error:
-            return [unrenderable(name, where, str(error), file_ids(snapshot, snapshot.below(folder)))]
-
-    def _chart(self, name: str, folder: str, where: Location) -> list[Deployable]:
-        """Nothing says which values it gets, so it is rendered with its own, and with each values file beside them."""
-        snapshot, remotes = self._snapshot, self._repository.remotes
-        if text_at(snapshot.data(join(folder, CHART)), "type") == "library":
-            return [plain_files(snapshot, name, where, [])]
-        settings = HelmSettings(posixpath.basename(folder), kube_version=self._repository.kube_version)
-        inside = {path: path.removeprefix(f"{folder}/") for path in snapshot.below(folder)}
-        variants = {name: settings} | {
-            f"{name} with {short}": replace(settings, values=(snapshot.read(path),))
-            for path, short in inside.items()
-            if _IS_VALUES(short) and short != "values.yaml" and not short.startswith(("templates/", "charts/"))
-        }
-        return [local_chart(snapshot, remotes, title, where, folder, one) for title, one in variants.items()]
-
-    def _is_component(self, path: str) -> bool:
-        try:
-            return text_at(self._snapshot.data(path), "kind") == "Component"
-        except SeatrialError:
-            return False
-
-    def _index(self, path: str) -> None:
-        try:
-            text = self._snapshot.text(path) if path.lower().endswith(DATA_SUFFIXES) else ""
-            found = [one for one in parse(text, path) if one.is_manifest] if _MAY_BE_REFERRED_TO(text) else []
-        except SeatrialError:
-            return  # Its own deployable says so.
-        for document in found:
-            data = document.data
-            self.written[data["kind"], text_at(data, "metadata", "name")].append(((path,), document))
-            if data["apiVersion"].startswith("kustomize.toolkit.fluxcd.io/") and text_at(data, "spec", "path"):
-                self._named_in[flux.folder_named(data.get("spec"))].add(path)
-            elif data["kind"] == "HelmRelease":
-                self._named_in[join(".", text_at(data, "spec", "chart", "spec", "chart") or "/")].add(path)
-            elif data["kind"] == "Application":
-                for _, source in argo.sources_of(data):
-                    self._named_in[flux.folder_named(source) if "path" in source else "/"].add(path)
-
-
-def _is_part_of_chart(path: str, charts: set[str]) -> bool:
-    """A chart can lie at the top of a repository that holds other things too."""
-    for folder in charts.intersection(map(str, PurePosixPath(path).parents)):
-        inside = path.removeprefix(f"{folder}/")
-        if inside.startswith(("templates/", "crds/", "charts/")) or inside == CHART or _IS_VALUES(inside):
-            return True
-    return False
+        return str(error)
+    first = node.crds.setdefault(crd.name, crd)
+    return "" if first.spec == crd.spec else f"{crd.name} is defined in two ways, and only the first is compared"

@@ -23,8 +23,13 @@ from seatrial.model.addresses import redact_url
 from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Document, Json, Location
 from seatrial.model.errors import SeatrialError
+from seatrial.model.release import SourceSummary
 from seatrial.sources.files import CHART, KUSTOMIZATIONS, File, Tree
 from seatrial.sources.manifests import kinds_named, manifests_and_encrypted
+
+
+class NoSuchFolderError(SeatrialError):
+    """A deployer that names it deploys nothing."""
 
 
 def plain_files(snapshot: Snapshot, name: str, where: Location, files: list[str]) -> Deployable:
@@ -34,7 +39,6 @@ def plain_files(snapshot: Snapshot, name: str, where: Location, files: list[str]
 
 def as_written(snapshot: Snapshot, paths: Iterable[str]) -> RenderResult:
     rendering = RenderResult()
-    failed = []
     for path in paths:
         file = File(snapshot.files[path].path, PurePosixPath(path), partial(snapshot.text, path))
         try:
@@ -42,8 +46,8 @@ def as_written(snapshot: Snapshot, paths: Iterable[str]) -> RenderResult:
             rendering.documents += [(one, CrdDelivery.UNKNOWN) for one in documents]
         except SeatrialError as error:
             rendering.failure = rendering.failure or str(error)
-            failed.append(path)
-    if failed:
+            rendering.faults[path] = error
+    if failed := rendering.faults:
         with contextlib.suppress(SeatrialError):
             kinds = frozenset(kind for path in failed for kind in kinds_named(snapshot.text(path)))
             is_deployer = any(names_deployers(snapshot.read(path)) for path in failed)
@@ -69,11 +73,17 @@ def overlay(
     def render(served: tuple[str, ...]) -> RenderResult:
         if not additions and inputs.manifests.issuperset(parts):
             return as_written(snapshot, parts)
+        build = partial(kustomize.build, snapshot, remotes, name, folder, parts, additions, served)
         try:
-            documents = kustomize.build(snapshot, remotes, name, parts, additions, served)
+            return RenderResult([(document, CrdDelivery.UNKNOWN) for document in build()])
         except SeatrialError as error:
-            return replace(as_written(snapshot, sorted(inputs.manifests)), failure=str(error), failed_kinds=None)
-        return RenderResult([(document, CrdDelivery.UNKNOWN) for document in documents])
+            written = as_written(snapshot, sorted(inputs.manifests))
+            # Without the files that do not parse, the rest can still be checked as it is deployed.
+            with contextlib.suppress(SeatrialError):
+                if written.faults:
+                    rest = [(document, CrdDelivery.UNKNOWN) for document in build(written.faults.keys())]
+                    return replace(written, documents=rest, summary=SourceSummary())
+            return replace(written, failure=written.failure or str(error), failed_kinds=None, is_unbuilt=True)
 
     # Downloads that are alike on both sides cannot be what changed, so only their addresses tell versions apart.
     return Deployable(
@@ -103,7 +113,7 @@ def in_repository(
     def render(served: tuple[str, ...]) -> RenderResult:
         inner = deployable_in(remotes.repository(url, revision)).render(served)
         documents = [(Document(one.data, UNKNOWN_ORIGIN), delivery) for one, delivery in inner.documents]
-        return RenderResult(documents, failure=inner.failure, chart=inner.chart)
+        return RenderResult(documents, failure=inner.failure, chart=inner.chart, install=inner.install)
 
     return Deployable(
         name,
@@ -118,9 +128,11 @@ def in_repository(
 
 
 def _parts(snapshot: Snapshot, folder: str) -> list[str]:
+    if kustomize.kustomization_in(snapshot, folder):
+        return [folder]
     files = snapshot.below(folder)
     if not files:
-        raise SeatrialError(f"{folder} is not a folder of the repository")
+        raise NoSuchFolderError(f"{folder} is not a folder of the repository")
     inner = {folder_of(file) for file in files if posixpath.basename(file) in KUSTOMIZATIONS}
     outermost = sorted(one for one in inner if inner.isdisjoint(map(str, PurePosixPath(one).parents)))
     taken = inner | {folder_of(file) for file in files if posixpath.basename(file) == CHART}

@@ -24,7 +24,7 @@ _MOST_ENVIRONMENTS = 100
 
 def helmfile_releases(repository: Repository) -> Iterator[tuple[str, Deployable]]:
     snapshot, options = repository.snapshot, repository.options
-    entries = _entries(snapshot)
+    entries = {entry: file for entry, file in _entries(snapshot).items() if not repository.ignored.match(file)}
     if not entries or options.render_command:
         return
     taken: set[str] = set()

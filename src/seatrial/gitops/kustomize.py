@@ -7,7 +7,10 @@ each kustomization is written anew and names only what was put beside it.
 import itertools
 import posixpath
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -16,15 +19,16 @@ import orjson
 from seatrial.gitops.charts import HelmSettings, local_chart, published_chart
 from seatrial.gitops.deployable import UNKNOWN_ORIGIN, Deployable, list_at, text_at
 from seatrial.gitops.remotes import Remotes, as_https
-from seatrial.gitops.snapshot import Snapshot, StagingFolder, folder_of, is_within, join
+from seatrial.gitops.snapshot import Snapshot, StagingFolder, folder_of, is_within, join, rewritten
 from seatrial.model.addresses import redact_url
 from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Document, Json, Location, Origin, as_dict, scalars_in
 from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.reading import parse
 from seatrial.model.source import ManifestSource, SourceForm
+from seatrial.programs.run import run
 from seatrial.sources.files import CHART, KUSTOMIZATIONS
-from seatrial.sources.kustomize import build_overlay
+from seatrial.sources.kustomize import build_overlay, kustomize_command
 
 _OBJECT_KEYS = ("resources", "bases", "components")
 _PLUGIN_KEYS = ("generators", "transformers", "validators")
@@ -83,15 +87,64 @@ def overlay_inputs(snapshot: Snapshot, folder: str, inputs: OverlayInputs | None
 
 
 def build(
-    snapshot: Snapshot, remotes: Remotes, name: str, parts: list[str], additions: Json, served: tuple[str, ...]
+    snapshot: Snapshot,
+    remotes: Remotes,
+    name: str,
+    folder: str,
+    parts: list[str],
+    additions: Json,
+    served: tuple[str, ...],
+    left_out: Collection[str] = (),
 ) -> list[Document]:
-    """Builds an overlay that has the files and folders `parts` as resources, and the further keys `additions`."""
+    """Builds `folder`, which holds `parts`, with the further keys `additions` and without the files `left_out`.
+
+    Flux and Argo CD add those keys to a folder's own kustomization. So its patches act after their components.
+    """
     with StagingFolder() as staging:
-        writer = _Writer(snapshot, remotes, staging, served, "repository")
-        settings = {"resources": [f"./{part}" for part in parts]} | additions
-        writer.write(Document(settings, UNKNOWN_ORIGIN), ".", "top")
-        documents = build_overlay(ManifestSource(SourceForm.KUSTOMIZE, name, str(staging.root / "top")), staging.root)
+        writer = _Writer(snapshot, remotes, staging, served, "repository", left_out=left_out)
+        if own := kustomization_in(snapshot, folder):
+            place = join("repository", folder)
+            writer.write(_with_additions(_settings(snapshot, own), folder, additions), folder, place)
+        else:
+            generated = Document({"resources": [f"./{part}" for part in parts]}, UNKNOWN_ORIGIN)
+            writer.write(_with_additions(generated, ".", additions), ".", place := "top")
+        documents = build_overlay(ManifestSource(SourceForm.KUSTOMIZE, name, str(staging.root / place)), staging.root)
         return [Document(one.data, staging.origin_of(one.origin) or UNKNOWN_ORIGIN) for one in documents]
+
+
+def _with_additions(own: Document, folder: str, additions: Json) -> Document:
+    settings = dict(own.data)
+    for key, added in additions.items():
+        if key == "components":
+            settings[key] = [*list_at(settings, key), *(posixpath.relpath(f"/{one}", f"/{folder}") for one in added)]
+        elif key == "images":
+            images = {text_at(one, "name"): as_dict(one) for one in list_at(settings, key)}
+            for image in map(as_dict, list_at(additions, key)):
+                images[text_at(image, "name")] = images.get(text_at(image, "name"), {}) | image
+            settings[key] = list(images.values())
+        elif isinstance(added, list):
+            settings[key] = [*list_at(settings, key), *added]
+        else:
+            settings[key] = as_dict(settings.get(key)) | added if isinstance(added, dict) else added
+    return Document(settings, own.origin)
+
+
+def inline_patches(holder: Any) -> list[Json]:
+    """Returns the patches of a Flux object. They cannot name a file or an address."""
+    patches = map(as_dict, list_at(holder, "patches"))
+    return [{key: patch[key] for key in ("patch", "target") if key in patch} for patch in patches]
+
+
+def patched(documents: list[Document], steps: list[Json]) -> list[Document]:
+    """Takes objects through kustomize once for each of `steps`, which hold inline patches and images."""
+
+    def run_kustomize(step: Json, folder: Path) -> bytes:
+        (folder / "kustomization.yaml").write_bytes(orjson.dumps(step | {"resources": ["objects.yaml"]}))
+        return run(*kustomize_command(), str(folder), doing="run its postRenderers")
+
+    for step in steps if documents else ():
+        documents = [one for one in rewritten(documents, partial(run_kustomize, step)) if one]
+    return documents
 
 
 class _Writer:
@@ -103,10 +156,11 @@ class _Writer:
         served: tuple[str, ...],
         base: str,
         named_at: tuple[Location, ...] = (),
+        left_out: Collection[str] = (),
     ) -> None:
         """`named_at` are the lines that led to `snapshot`, if it is another repository."""
         self._snapshot, self._remotes, self._stage, self._served = snapshot, remotes, staging, served
-        self._base, self._named_at = base, named_at
+        self._base, self._named_at, self._left_out = base, named_at, left_out
         self._written: set[str] = set()
         self._serials = itertools.count()
 
@@ -116,10 +170,13 @@ class _Writer:
             settings[key] = [
                 self._entry(str(written), key, document.origin.locate((key, index)), folder, place)
                 for index, written in enumerate(list_at(document.data, key))
+                if join(folder, str(written)) not in self._left_out
             ]
         for index, chart in enumerate(list_at(document.data, "helmCharts")):
             where = document.origin.locate(("helmCharts", index, "version"))
             rendering = self._chart(document.data, folder, chart, where).render(self._served)
+            if rendering.failure:
+                raise SeatrialError(rendering.failure)
             content = b"\n---\n".join(orjson.dumps(one.data) for one, _ in rendering.documents)
             settings["resources"].append(self._add_file(place, "chart.yaml", b"---\n" + content, where))
         kept = {key: value for key, value in settings.items() if value != [] and not key.startswith("helm")}

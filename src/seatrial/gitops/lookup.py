@@ -2,10 +2,13 @@
 
 import base64
 import binascii
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-from seatrial.gitops.deployable import is_branch, text_at
+from seatrial.gitops.deployable import Deployable, is_branch, text_at
+from seatrial.gitops.patterns import Patterns
 from seatrial.gitops.remotes import Remotes, repository_name
 from seatrial.gitops.snapshot import Snapshot
 from seatrial.model.document import Document, as_dict
@@ -30,11 +33,24 @@ class Repository:
     def kube_version(self) -> str | None:
         return self.options.kube_version
 
+    @cached_property
+    def ignored(self) -> Patterns:
+        return Patterns([(".", "\n".join(self.options.ignore))])
+
     def is_own(self, url: str, revision: str, path: str) -> bool:
         """The address decides. Only a repository with no remote has none to compare, and goes by its folders."""
         if self.names:
             return is_branch(revision) and repository_name(url) in self.names
         return is_branch(revision) and path != "." and bool(path in self.snapshot.files or self.snapshot.below(path))
+
+
+class Installed(NamedTuple):
+    """This is a deployable as it was before the change."""
+
+    deployable: Deployable
+    # These are the object that deployed it, and those that the object referred to.
+    read: tuple[Document, ...]
+    snapshot: Snapshot
 
 
 @dataclass
@@ -45,6 +61,12 @@ class Lookup:
     key: Key
     rendered: Index
     written: Index
+    # This says whether what has a key can be in the object's cluster.
+    is_visible: Callable[[Key], bool]
+    # This renders the overlays that may hold an object of a kind and a name.
+    wake: Callable[[str, str], None]
+    # This returns what the deployable of a name was before the change. It is None on the side before.
+    installed: Callable[[str], Installed | None]
     # All that was found is part of what the object's deployables depend on.
     seen: list[Document] = field(default_factory=list)
 
@@ -56,13 +78,18 @@ class Lookup:
             depth = deployables + (key == self.key)
             return bool(depth), depth + (text_at(document.data, "metadata", "namespace") == namespace), folders
 
-        for index in (self.rendered, self.written):
-            fitting = [
-                (rank_of(key, document), document)
+        def fitting_in(index: Index) -> list[tuple[Key, Document]]:
+            return [
+                (key, document)
                 for key, document in index.get((kind, name), ())
                 if not namespace or text_at(document.data, "metadata", "namespace") in ("", namespace)
+                if self.is_visible(key)
             ]
-            if fitting:
+
+        if all(key != self.key for key, _ in fitting_in(self.rendered)):
+            self.wake(kind, name)
+        for index in (self.rendered, self.written):
+            if fitting := [(rank_of(key, document), document) for key, document in fitting_in(index)]:
                 best = max(rank for rank, _ in fitting)
                 nearest = [document for rank, document in fitting if rank == best]
                 self.seen += nearest
@@ -94,6 +121,11 @@ class Lookup:
         except (binascii.Error, ValueError):
             return None
         return entries | {key: str(value) for key, value in as_dict(found.data.get("stringData")).items()}
+
+
+def meets(cluster: str, other: str) -> bool:
+    """What is in no cluster by name may be in any."""
+    return cluster == other or not cluster or not other
 
 
 def proximity(one: Key, other: Key) -> tuple[int, int]:

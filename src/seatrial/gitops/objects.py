@@ -1,96 +1,96 @@
-"""Gathers the objects that a repository deploys after a change, and notes which are edited or could not be seen."""
+"""Gathers the custom objects that a cluster gets after a change, and notes which are edited or could not be seen."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from seatrial.gitops.crd_pairs import CrdPair
+from seatrial.gitops.comparison import Comparison, NodePair
+from seatrial.gitops.crd_pairs import CrdPair, crds_by_name
 from seatrial.gitops.deployable import Deployable, RenderResult, each_of, sentence, text_at
-from seatrial.gitops.desired_state import DesiredState, is_deployer
-from seatrial.gitops.lookup import Key, proximity
-from seatrial.model.crd import Crd, CrdDelivery, served_types
+from seatrial.gitops.deployers import is_of_gitops_tool
+from seatrial.gitops.desired_state import Node
+from seatrial.gitops.lookup import proximity
+from seatrial.model.crd import Crd, CrdDelivery
 from seatrial.model.document import Document, Json, ObjectRef, canonical, group_and_kind, is_built_in
 from seatrial.model.findings import Finding
-from seatrial.model.ledger import Ledger
 from seatrial.model.managed_fields import version_of
 from seatrial.model.release import SourceSummary, Unrendered
 from seatrial.model.rules.objects import UNRENDERED, UNVERIFIED
 from seatrial.model.text import join_names
 from seatrial.sources.manifests import is_encrypted, skip_encrypted
 from seatrial.sources.misspellings import KnownTypes
-from seatrial.validation.checked_object import OBJECTS
 
 _RESOURCES_HINT = "or name all of your objects with --resources."
-Renderings = dict[Key, RenderResult]
+# Each edited object is known by its node and its content.
+Edits = dict[tuple[Node, bytes], Document]
+
+
+@dataclass(frozen=True)
+class DeployedObject:
+    document: Document
+    node: Node
+    # If the change adds or edits it, this is the CRD that its cluster has, before and after.
+    edited_under: CrdPair | None
 
 
 @dataclass
-class RepositoryObjects:
-    # These are the objects of the API groups whose CRDs changed, and all that are edited.
-    documents: list[Document] = field(default_factory=list)
-    # This maps the index of an edited object in `documents` to the CRD that its cluster has, before and after.
-    edited: dict[int, CrdPair] = field(default_factory=dict)
-    # This many edited objects have a CRD that the repository does not install.
-    without_crd: int = 0
+class ClusterObjects:
+    deployed: list[DeployedObject] = field(default_factory=list)
+    # The change adds or edits these, and the repository does not install their CRDs.
+    without_crd: list[Document] = field(default_factory=list)
+    # Each says why an edited object could not be tried.
+    unverified: list[Finding] = field(default_factory=list)
     summary: SourceSummary = field(default_factory=SourceSummary)
 
 
-def has_edits(before: DesiredState, after: DesiredState, changed: Collection[Key]) -> bool:
-    """Says whether to look for a CRD in the published charts. Flux and Argo CD are there before any chart."""
-    return any(not _is_of_gitops_tool(document) for _, document in _edited(before, after, changed))
+def find_edits(comparison: Comparison, cluster: str) -> Edits:
+    """Returns the custom objects that a deployable gains. One that only moves from another is deployed already."""
+    pairs = [pair for pair in comparison.changed if pair.node.is_in(cluster)]
+    before, after = comparison.before, comparison.after
+    old = before.render_again([pair.old for pair in pairs if pair.old], comparison.served(before, cluster))
+    new = after.render_again([pair.new for pair in pairs if pair.new], comparison.served(after, cluster))
+
+    def contents(pair: NodePair) -> tuple[dict[bytes, Document], dict[bytes, Document]]:
+        return _custom(old[pair.old]) if pair.old else {}, _custom(new[pair.new]) if pair.new else {}
+
+    sides = {pair: contents(pair) for pair in pairs}
+    moved = {content for had, has in sides.values() for content in had.keys() - has.keys()}
+    return {
+        (pair.node, content): document
+        for pair, (had, has) in sides.items()
+        for content, document in has.items()
+        if content not in had and content not in moved
+    }
 
 
-def gather_objects(
-    before: DesiredState, after: DesiredState, changed: Collection[Key], pairs: list[CrdPair], ledger: Ledger
-) -> RepositoryObjects:
-    objects = RepositoryObjects()
-    edits = _Edits(after, pairs, ledger, objects)
-    owners = {(key, _content(one.data)): edits.crd_of(key, one) for key, one in _edited(before, after, changed)}
+def gather_objects(comparison: Comparison, cluster: str, edits: Edits, pairs: list[CrdPair]) -> ClusterObjects:
+    """It takes what has been rendered."""
+    objects, after = ClusterObjects(), comparison.after
+    finder = _CrdFinder(comparison, cluster, pairs, objects)
+    owners = {(node, content): finder.crd_of(node, document) for (node, content), document in edits.items()}
+    nodes = [node for node in after.in_cluster(cluster) if node.is_rendered]
+    changed = {node: None for node in nodes if comparison.pair_of(node).is_changed}
     # Charts render by what the cluster serves: the old CRDs, unless they are applied with the new ones.
-    new = _rendered(after, changed, after)
-    if pairs:
-        new |= _rendered(after, after.deployables.keys() - changed, before)
-    groups = {pair.name.partition(".")[2] for pair in pairs}
-    indexes: dict[object, int] = {}
-    for key, rendering in new.items():
+    renderings = {node: node.rendering for node in nodes} | after.render_again(
+        changed, comparison.served(after, cluster)
+    )
+    if any(pair.can_affect_objects for pair in pairs):
+        others = [node for node in nodes if node not in changed]
+        renderings |= after.render_again(others, comparison.served(comparison.before, cluster))
+    for node, rendering in renderings.items():
         objects.summary.skipped += rendering.summary.skipped
-        objects.summary.unrendered += rendering.summary.unrendered
-        objects.summary.unrendered += _unseen(after.deployables[key], rendering)
+        objects.summary.unrendered += [*rendering.summary.unrendered, *_unseen(node.deployable, rendering)]
         for document, _ in rendering.documents:
-            owner = owners.get((key, _content(document.data))) if key in changed else None
+            is_custom = not is_built_in(document.data["apiVersion"])
+            owner = owners.get((node, _content(document.data))) if is_custom and node in changed else None
             if not owner and skip_encrypted(document, objects.summary):
                 continue
-            if part := edits.known.misspelt(document):
+            if part := finder.known.misspelt(document):
                 objects.summary.unrendered.append(part)
-            if owner or group_and_kind(document.data)[0] in groups:
-                index = indexes.setdefault((canonical(document.data), document.origin.start), len(indexes))
-                if index == len(objects.documents):
-                    objects.documents.append(document)
-                if owner:
-                    objects.edited[index] = owner
-            else:
-                objects.summary.skipped["otherKinds"] += 1
-    objects.summary.unrendered += _failures(after, new)
+            if is_custom:
+                objects.deployed.append(DeployedObject(document, node, owner))
+    objects.summary.unrendered += _failures(renderings)
     return objects
-
-
-def _rendered(side: DesiredState, keys: Collection[Key], cluster: DesiredState) -> Renderings:
-    """Renders them for a cluster that has the CRDs of `cluster`."""
-    types = served_types(crd for crds in cluster.crds.values() for crd in crds.values())
-    return dict(side.render_again([key for key in side.deployables if key in keys], types))
-
-
-def _edited(before: DesiredState, after: DesiredState, changed: Collection[Key]) -> Iterator[tuple[Key, Document]]:
-    """Yields the custom objects that a deployable gains. One that only moves from another is deployed already."""
-    old, new = (
-        {key: _custom(rendering) for key, rendering in _rendered(side, changed, side).items()}
-        for side in (before, after)
-    )
-    moved = {content for key in old for content in old[key].keys() - new.get(key, {}).keys()}
-    for key, documents in new.items():
-        for content, document in documents.items():
-            if content not in old.get(key, ()) and content not in moved:
-                yield key, document
 
 
 def _custom(rendering: RenderResult) -> dict[bytes, Document]:
@@ -106,16 +106,17 @@ def _content(data: Json) -> bytes:
     return canonical(data | {"metadata": ObjectRef.of(data).to_json()})
 
 
-class _Edits:
+class _CrdFinder:
     """Finds the CRD that each edited object has to fit."""
 
-    def __init__(self, after: DesiredState, pairs: list[CrdPair], ledger: Ledger, objects: RepositoryObjects) -> None:
-        self._after, self._ledger, self._objects = after, ledger, objects
-        self._changed = {(pair.key, pair.name): pair for pair in pairs}
-        self._crds: dict[tuple[str, str], list[tuple[Key, Crd]]] = defaultdict(list)
-        for key, crds in after.crds.items():
-            for crd in crds.values():
-                self._crds[crd.group, crd.kind].append((key, crd))
+    def __init__(self, comparison: Comparison, cluster: str, pairs: list[CrdPair], objects: ClusterObjects) -> None:
+        self._comparison, self._objects = comparison, objects
+        self._changed = {(pair.node, pair.name): pair for pair in pairs}
+        self._crds: dict[tuple[str, str], list[tuple[Node, Crd]]] = defaultdict(list)
+        for installers in crds_by_name(comparison.after, cluster).values():
+            for node, crd in installers.items():
+                self._crds[crd.group, crd.kind].append((node, crd))
+        self._removed = {(pair.old.group, pair.old.kind): pair for pair in pairs if pair.old and not pair.new}
         self.known = KnownTypes(
             (f"{crd.group}/{version}", crd.kind)
             for installers in self._crds.values()
@@ -123,49 +124,52 @@ class _Edits:
             for version in crd.versions
         )
         self._failed = [
-            key[-1]
-            for key, deployable in after.deployables.items()
-            if deployable.may_hold_objects
-            and after.rendering(key).failure
-            and after.rendering(key).failed_kinds is None
+            node.name
+            for node in comparison.after.in_cluster(cluster)
+            if node.deployable.may_hold_objects and node.rendering.failure and node.rendering.failed_kinds is None
         ]
 
-    def crd_of(self, key: Key, document: Document) -> CrdPair | None:
-        candidates = self._nearest(key, self._crds[group_and_kind(document.data)])
+    def crd_of(self, node: Node, document: Document) -> CrdPair | None:
+        kind = group_and_kind(document.data)
+        candidates = self._nearest(node, self._crds[kind])
+        if not candidates and kind in self._removed:
+            return None
         misspelt = None if candidates else self.known.misspelt(document)
-        if not (candidates or misspelt) and (_is_of_gitops_tool(document) or not self._failed):
-            self._objects.without_crd += not _is_of_gitops_tool(document)
+        if not (candidates or misspelt) and (is_of_gitops_tool(document) or not self._failed):
+            if not is_of_gitops_tool(document):
+                self._objects.without_crd.append(document)
             return None
-        # A deployable that failed is unverified as a whole, and what could be read of it may lack its patches.
-        if self._after.rendering(key).failure:
+        # An overlay that failed is unverified as a whole, and what could be read of it may lack its patches.
+        if node.rendering.is_unbuilt:
             return None
-        deployable, subject = self._after.deployables[key], (key, _content(document.data))
+        deployable = node.deployable
+        fix = "The change adds or edits it. Try it with `kubectl apply --server-side --dry-run=server`."
         if misspelt:
             cause = f"{misspelt.what} matches no CRD. {misspelt.remedy}"
         elif not candidates:
             cause = f"Its CRD was not found, and may be in {join_names(self._failed, 3)}, which could not be rendered"
+            fix = "Make that render here. If it cannot be downloaded, give its address under `mirrors` in the settings."
         elif any(other.new and candidates[0].new and other.new.spec != candidates[0].new.spec for other in candidates):
-            installers = join_names((pair.key[-1] for pair in candidates), 3)
+            installers = join_names((pair.node.name for pair in candidates), 3)
             cause = f"Nothing says which of these gives its cluster the CRD: {installers}"
         elif is_encrypted(document) and not _was_never_served(document, candidates[0]):
             cause = "It is encrypted"
         elif deployable.missing_values:
             cause = f"It comes from {deployable.name}, and {deployable.missing_values[0].cause}"
-        elif document.data["kind"] in deployable.patched_kinds:
-            cause = f"The postRenderers of {deployable.name} were not applied to it"
+            fix = deployable.missing_values[0].remedy or fix
         else:
             return candidates[0]
-        fix = "The change adds or edits it. Try it with `kubectl apply --server-side --dry-run=server`."
         about: Json = {"object": ObjectRef.of(document.data), "location": document.origin.start}
-        self._ledger.open(OBJECTS, subject, UNVERIFIED.finding(sentence(cause), fix=fix, **about))
+        self._objects.unverified.append(UNVERIFIED.finding(sentence(cause), fix=fix, **about))
         return None
 
-    def _nearest(self, key: Key, installers: list[tuple[Key, Crd]]) -> list[CrdPair]:
+    def _nearest(self, node: Node, installers: list[tuple[Node, Crd]]) -> list[CrdPair]:
         """Returns those that share most of the way to the object. One that writes its CRD outranks the others."""
 
-        def rank(installer: Key, crd: Crd) -> tuple[int, int, bool, bool]:
+        def rank(installer: Node, crd: Crd) -> tuple[int, int, bool, bool]:
             is_written, is_changed = crd.delivery is not CrdDelivery.CRDS_FOLDER, (installer, crd.name) in self._changed
-            return *proximity(key, installer), is_written, is_changed
+            nearness = (1, 0) if node.cluster and installer.cluster else proximity(node.key, installer.key)
+            return *nearness, is_written, is_changed
 
         best = max((rank(*one) for one in installers), default=None)
         return [
@@ -186,7 +190,7 @@ def _unseen(deployable: Deployable, rendering: RenderResult) -> Iterator[Unrende
         return
     rendered = {document.data["kind"] for document, _ in rendering.documents}
     for missing in deployable.missing_values:
-        fix = f"Move the values that are no secret into the repository, {_RESOURCES_HINT}"
+        fix = missing.remedy or f"Move the values that are no secret into the repository, {_RESOURCES_HINT}"
         message = sentence(f"{deployable.name} may deploy objects that were not seen: {missing.cause}")
         finding = UNRENDERED.finding(
             message, fix=fix, location=deployable.where, variant=f"{deployable.name} {missing.cause}"
@@ -194,28 +198,19 @@ def _unseen(deployable: Deployable, rendering: RenderResult) -> Iterator[Unrende
         # One value, as a password is, can switch a template on, but cannot spell out an object.
         is_any_kind = rendering.chart.is_any_kind and not missing.target
         yield _as_unrendered(finding, rendering.chart.kinds | rendered, is_any_kind)
-    if patched := rendered & deployable.patched_kinds:
-        message = (
-            f"The postRenderers of {deployable.name} were not applied to its {join_names(sorted(patched))} objects."
-        )
-        fix = f"Set those fields through the chart's values, {_RESOURCES_HINT}"
-        yield _as_unrendered(
-            UNRENDERED.finding(message, fix=fix, location=deployable.where, variant=f"{deployable.name} patches"),
-            patched,
-        )
 
 
-def _failures(after: DesiredState, renderings: Renderings) -> Iterator[Unrendered]:
+def _failures(renderings: dict[Node, RenderResult]) -> Iterator[Unrendered]:
     """Yields one for each cause, since many releases can share a chart."""
-    failed: dict[tuple[str, frozenset[str] | None], list[Deployable]] = defaultdict(list)
-    for key, rendering in renderings.items():
-        if rendering.failure and after.deployables[key].may_hold_objects:
-            failed[rendering.failure, rendering.failed_kinds].append(after.deployables[key])
-    for (failure, kinds), deployables in failed.items():
-        subject = each_of(deployable.name for deployable in deployables)
+    failed: dict[tuple[str, frozenset[str] | None], list[Node]] = defaultdict(list)
+    for node, rendering in renderings.items():
+        if rendering.failure and node.deployable.may_hold_objects:
+            failed[rendering.failure, rendering.failed_kinds].append(node)
+    for (failure, kinds), nodes in failed.items():
+        subject = each_of(node.name for node in nodes)
         message = sentence(f"{subject} could not be rendered, so objects may have been missed: {failure}")
-        fix = f"Make it render here, {_RESOURCES_HINT}"
-        finding = UNRENDERED.finding(message, fix=fix, location=deployables[0].where, variant=deployables[0].name)
+        fix = nodes[0].remedy or f"Make it render here, {_RESOURCES_HINT}"
+        finding = UNRENDERED.finding(message, fix=fix, location=nodes[0].deployable.where, variant=nodes[0].name)
         yield _as_unrendered(finding, kinds or (), is_any_kind=kinds is None)
 
 
@@ -223,8 +218,3 @@ def _as_unrendered(finding: Finding, kinds: Iterable[str], is_any_kind: bool = F
     assert finding.location
     where, named = finding.location, frozenset(kinds)
     return Unrendered(where, named, finding.message, finding.fix, is_any_kind=is_any_kind, finding=finding)
-
-
-def _is_of_gitops_tool(document: Document) -> bool:
-    group, kind = group_and_kind(document.data)
-    return group.endswith(".fluxcd.io") or kind == "AppProject" or is_deployer(document)

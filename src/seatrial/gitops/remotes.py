@@ -45,7 +45,7 @@ class Remotes:
         source = source.through(self._mirrors)
         if not source.target.startswith("oci://"):
             require_tls(source.target, name)
-        return self.once((address, version), lambda: fetch_chart(source, self._folder()))
+        return self.once((address, version), lambda: fetch_chart(source, self.folder()))
 
     def repository(self, url: str, revision: str) -> Snapshot:
         url, revision = mirrored(as_https(url), self._mirrors), revision or "HEAD"
@@ -54,7 +54,7 @@ class Remotes:
             raise SeatrialError(f"{revision} of {redact_url(url)} is not a branch, a tag or a commit")
 
         def fetch() -> Snapshot:
-            folder, doing = self._folder(), f"fetch {revision} of {redact_url(url)}"
+            folder, doing = self.folder(), f"fetch {revision} of {redact_url(url)}"
             settings = [part for setting in _ONLY_HTTP for part in ("-c", setting)]
             # A commit hook's environment names the user's own repository, which must get nothing.
             own = ("--git-dir", str(folder))
@@ -80,7 +80,7 @@ class Remotes:
             raise SeatrialError(str(result))
         return result
 
-    def _folder(self) -> Path:
+    def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
 

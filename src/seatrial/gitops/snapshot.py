@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import posixpath
+import shutil
 import tempfile
 import threading
 from bisect import bisect_left
@@ -14,13 +15,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import orjson
+
 from seatrial.model import limits
-from seatrial.model.document import Location, Origin
+from seatrial.model.document import Document, Location, ObjectRef, Origin, as_dict, metadata_of
 from seatrial.model.errors import InputError, LimitError, SeatrialError
 from seatrial.model.reading import TOO_LARGE, decode, parse
 from seatrial.programs import git
 from seatrial.programs.run import run
 
+_POSITION = "seatrial.dev/position"
 _MOST_LINKED_FILES = 100_000
 _LONGEST_CHAIN_OF_LINKS = 4
 
@@ -166,14 +170,18 @@ def fork_point(reference: str) -> tuple[Path, str]:
 class StagingFolder:
     """It holds only what one rendering needs, so that helm and kustomize find nothing else, and no link."""
 
+    def __init__(self, kept: Path | None = None) -> None:
+        """It uses the empty folder `kept`, and leaves the files there. With none, it removes them at the end."""
+        self._kept = kept
+
     def __enter__(self) -> Self:
-        self._folder = tempfile.TemporaryDirectory(prefix="seatrial-stage-")
-        self.root = Path(self._folder.name).resolve()
+        self.root = (self._kept or Path(tempfile.mkdtemp(prefix="seatrial-stage-"))).resolve()
         self._sources: dict[str, Location] = {}
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._folder.cleanup()
+        if not self._kept:
+            shutil.rmtree(self.root)
         if isinstance(error, SeatrialError | OSError):
             raise SeatrialError(str(error).replace(f"{self.root}/", "")) from None
 
@@ -190,3 +198,30 @@ class StagingFolder:
         if source is None or source.line:
             return Origin(source) if source else None
         return replace(staged, start=Location(source.file, staged.start.line))
+
+
+def rewritten(documents: Sequence[Document], rewrite: Callable[[Path], bytes]) -> list[Document | None]:
+    """Returns each as a program prints it, with the origin that it had. One that the program drops is None.
+
+    `rewrite` gets a folder with the file objects.yaml.
+    """
+    numbered = []
+    for position, document in enumerate(documents):
+        metadata = metadata_of(document.data)
+        annotations = as_dict(metadata.get("annotations")) | {_POSITION: str(position)}
+        numbered.append(orjson.dumps(document.data | {"metadata": metadata | {"annotations": annotations}}))
+    with StagingFolder() as staging:
+        staging.write("objects.yaml", b"".join(b"---\n" + one + b"\n" for one in numbered))
+        output = rewrite(staging.root)
+    results: dict[str, Any] = {}
+    by_name = {ObjectRef.of(one.data): str(position) for position, one in enumerate(documents)}
+    for printed in (one for one in parse(decode(output, "-"), "-") if one.is_manifest):
+        metadata = metadata_of(printed.data)
+        annotations = as_dict(metadata.get("annotations"))
+        # A patch can replace all the annotations.
+        number = annotations.pop(_POSITION, None) or by_name.get(ObjectRef.of(printed.data))
+        results[str(number)] = printed.data
+        if not annotations:
+            metadata.pop("annotations", None)
+    found = ((results.get(str(position)), one.origin) for position, one in enumerate(documents))
+    return [Document(data, origin) if data else None for data, origin in found]

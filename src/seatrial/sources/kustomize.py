@@ -25,15 +25,13 @@ def build_overlay(source: ManifestSource, inside: Path | None = None) -> Iterato
     kustomization = next((path for name in KUSTOMIZATIONS if (path := Path(source.target, name)).is_file()), None)
     if kustomization is None:
         raise SeatrialError(f"{source}: {source.target} is not a folder with a kustomization.yaml")
-    has_only_kubectl = shutil.which("kubectl") and not shutil.which("kustomize")
-    command = ("kubectl", "kustomize") if has_only_kubectl else ("kustomize", "build")
     with tempfile.TemporaryDirectory(prefix="seatrial-overlay-") as scratch:
         # An overlay of ours around the user's asks for origins, and leaves their files as they are.
         wrapper = Path(scratch).resolve()
         resources = [os.path.relpath(kustomization.parent.resolve(), wrapper)]
         settings = {"resources": resources, "buildMetadata": ["originAnnotations"]}
         (wrapper / "kustomization.yaml").write_bytes(orjson.dumps(settings))
-        output = run(*command, str(wrapper), doing=f"build {source}")
+        output = run(*kustomize_command(), str(wrapper), doing=f"build {source}")
     read = functools.lru_cache(maxsize=1)(read_file)
     for document in parse(decode(output, source.name), source.name):
         file = _take_origin(document, wrapper)
@@ -42,6 +40,11 @@ def build_overlay(source: ManifestSource, inside: Path | None = None) -> Iterato
         else:
             name = str(file) if kustomization.is_absolute() else os.path.relpath(file)
             yield Document(document.data, origin_in_file(read(file), name, document.data, source.name))
+
+
+def kustomize_command() -> tuple[str, str]:
+    has_only_kubectl = shutil.which("kubectl") and not shutil.which("kustomize")
+    return ("kubectl", "kustomize") if has_only_kubectl else ("kustomize", "build")
 
 
 def _take_origin(document: Document, wrapper: Path) -> Path | None:

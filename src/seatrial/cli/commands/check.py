@@ -105,17 +105,18 @@ def check(
     )
 
     if changed_since is not None:
-        from seatrial.gitops.change import find_change
+        from seatrial.gitops.change import open_change
         from seatrial.gitops.checking import check_change
-        from seatrial.gitops.crd_releases import crd_releases
         from seatrial.manifest_edit.convertible import convertible
 
         named = [flags.source(text) for text in resources]
-        with drawn_progress() as progress:
-            change = find_change(changed_since, reading, progress)
+        with (
+            drawn_progress() as progress,
+            open_change(changed_since, reading, progress) as change,
+        ):
             report = run_async(check_change(change, named, reading, options, progress))
         if not (resources or rules):
-            report.extra |= convertible(report, *crd_releases(change))
+            report.extra |= convertible(report, *change.crd_releases())
         return reporting.finish(report, copies=copies)
     if old is None or new is None:
         raise click.UsageError("give OLD and NEW, or --changed-since REF")

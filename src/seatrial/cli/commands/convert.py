@@ -118,12 +118,11 @@ def _suggest(
         suggestion = suggest(*run_async(load_upgrade(before, after, reporting.reading(flags.options(cluster)))))
     else:
         from seatrial.cli.progress import drawn_progress
-        from seatrial.gitops.change import find_change
-        from seatrial.gitops.crd_releases import crd_releases
+        from seatrial.gitops.change import open_change
 
         reading = reporting.of_base(reference).reading(flags.options(cluster))
-        with drawn_progress() as progress:
-            suggestion = suggest(*crd_releases(find_change(reference, reading, progress)))
+        with drawn_progress() as progress, open_change(reference, reading, progress) as change:
+            suggestion = suggest(*change.crd_releases())
     click.echo(dump(suggestion.to_json()) if reporting.output == "json" else suggestion.to_yaml(), nl=False)
     click.echo(
         f"Drafted {pluralize(len(suggestion.rules), 'rule')}, with {pluralize(suggestion.gaps, 'gap')}.", err=True
