@@ -4,7 +4,9 @@ import hashlib
 import os
 import subprocess
 import tempfile
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -86,6 +88,33 @@ def test_the_cache_spares_a_download_but_is_never_believed(helm, tmp_path):
         os.utime(cached, (0, 0))
         second = publish(helm, "published again")
         assert (content_and_downloads(), cached.exists()) == ((second, 3), False)
+
+
+class TokenGate(BaseHTTPRequestHandler):
+    """Stands before the registry in the state `host`, and asks for a token that anybody can get, as GHCR does."""
+
+    def do_GET(self):
+        status, content = 200, b'{"token": "anybody"}'
+        if self.headers["Authorization"] == "Bearer anybody":
+            request = Request(f"http://{self.server.host}{self.path}", headers={"Accept": self.headers["Accept"]})
+            content = urlopen(request).read()
+        elif self.path != "/token?scope=repository%3Awidgets%3Apull":
+            status, content = 401, b""
+        self.send_response(status)
+        self.send_header("WWW-Authenticate", f'Bearer realm="{self.server.url}/token",scope="repository:widgets:pull"')
+        self.end_headers()
+        self.wfile.write(content)
+
+
+@pytest.mark.parametrize("helm", [4], indirect=True)
+def test_a_registrys_chart_comes_from_the_cache_until_its_tag_moves(helm, tmp_path):
+    with running_registry(tmp_path / "registry") as host, serving(TokenGate, host=host) as gate:
+        for note in ("first", "pushed again"):
+            archive = publish(helm, note)
+            helm("push", "--plain-http", "site/widgets-1.0.0.tgz", f"oci://{host}")
+            assert fetched(f"oci://{host}/widgets@1.0.0") == archive
+            assert fetched(f"{gate.url.replace('http', 'oci')}/widgets@1.0.0") == archive
+        assert not any("/blobs/" in request for request in gate.requests)
 
 
 @pytest.mark.parametrize(

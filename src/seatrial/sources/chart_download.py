@@ -17,6 +17,7 @@ from seatrial.model.source import ManifestSource
 from seatrial.model.text import shorten
 from seatrial.programs.scratch import private_folder
 from seatrial.sources import chart_cache
+from seatrial.sources.chart_registry import archive_digest
 from seatrial.sources.helm_cli import HelmCommand, HelmError
 
 DIGEST = "sha256:"
@@ -90,6 +91,8 @@ def _known_repositories(source: ManifestSource) -> list[Json]:
 def _pull_from_registry(source: ManifestSource, scratch: Path) -> Path:
     """Helm keeps a registry's login under its host, and finds it by itself."""
     reference, version = source.target, source.version
+    if archive := _from_cache(archive_digest(reference, version), reference.rpartition("/")[2], version, scratch):
+        return archive
     if version.startswith(DIGEST):
         reference, version = f"{reference}@{version}", ""
     try:
@@ -116,9 +119,7 @@ def _pull_from_repository(source: ManifestSource, scratch: Path, home: Path) -> 
         entries = _entries(read_file(index), name, f"the index of {source}")
         version = _version_with_digest(source, entries) if source.version.startswith(DIGEST) else source.version
     # The index is read anew on each run, so a version that was published again is not taken from the cache.
-    if content := chart_cache.read(_digest_of(version, entries)):
-        archive = scratch / quote(f"{name}-{version}.tgz", safe="+")
-        archive.write_bytes(content)
+    if archive := _from_cache(_digest_of(version, entries), name, version, scratch):
         return archive
     listed = [
         {"name": name, "version": str(entry.get("version")), "urls": _urls(source, repository, entry)}
@@ -126,14 +127,12 @@ def _pull_from_repository(source: ManifestSource, scratch: Path, home: Path) -> 
     ]
     index.write_bytes(orjson.dumps({"apiVersion": "v1", "entries": {name: listed}}))
     try:
-        archive = _pull(source, f"{_ALIAS}/{name}", version, scratch, *flags)
+        return _pull(source, f"{_ALIAS}/{name}", version, scratch, *flags)
     except SeatrialError as error:
         if f"not found in {_ALIAS} index" not in str(error):
             raise
         missing = f"no version {version} of it" if entries and version else "no such chart"
         raise SeatrialError(f"could not download {source}: not found; the repository lists {missing}") from None
-    chart_cache.keep(archive.read_bytes())
-    return archive
 
 
 def _add_repository(source: ManifestSource, repository: str, login: Json, flags: list[str]) -> None:
@@ -175,7 +174,17 @@ def _digest_of(version: str, entries: list[Json]) -> str:
 
 def _pull(source: ManifestSource, reference: str, version: str, scratch: Path, *flags: str) -> Path:
     _helm(source, HelmCommand("pull", [f"--destination={scratch}", f"--version={version}", *flags], [reference]))
-    return next(scratch.iterdir())
+    archive = next(scratch.iterdir())
+    chart_cache.keep(archive.read_bytes())
+    return archive
+
+
+def _from_cache(digest: str, name: str, version: str, scratch: Path) -> Path | None:
+    if not (content := chart_cache.read(digest)):
+        return None
+    archive = scratch / quote(f"{name}-{version}.tgz", safe="+")
+    archive.write_bytes(content)
+    return archive
 
 
 def _helm(source: ManifestSource, command: HelmCommand) -> bytes:
