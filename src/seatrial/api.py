@@ -101,6 +101,8 @@ def check(
     *,
     conversion: _File | None = None,
     release: str | None = None,
+    run_operator: bool = False,
+    secrets: Sequence[str] = (),
     api_versions: Sequence[str] = (),
     groups: Sequence[str] = (),
     kube_version: str | None = None,
@@ -111,6 +113,7 @@ def check(
     from seatrial.check.check import check_sources
     from seatrial.conversion.rules import load_rules
     from seatrial.rehearsal.engine import RehearsalOptions
+    from seatrial.rehearsal.operators.options import OperatorOptions
     from seatrial.sources.upgrade import is_chart_path
 
     loaded = _settings(settings)
@@ -125,7 +128,11 @@ def check(
     )
     named = [resources] if isinstance(resources, str | os.PathLike | Chart) else resources
     objects = [_source(one) for one in named]
-    options = RehearsalOptions(conversion=load_rules(Path(conversion)) if conversion else None)
+    if secrets and not run_operator:
+        raise SeatrialError("secrets needs run_operator=True")
+    operators = OperatorOptions((secrets,) if isinstance(secrets, str) else secrets, reading)
+    rules = load_rules(Path(conversion)) if conversion else None
+    options = RehearsalOptions(conversion=rules, operators=operators if run_operator else None)
 
     try:
         return _report(asyncio.run(check_sources(before, after, objects, reading, options)), loaded)

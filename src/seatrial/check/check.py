@@ -29,6 +29,9 @@ async def check_sources(
     progress.stage("Reading the releases")
     resources = resources or ([old] if old.form is SourceForm.CLUSTER else [])
     reading = await with_cluster_version([old, new, *resources], reading)
+    if options.operators:
+        clusters = [old] if old.form is SourceForm.CLUSTER and old not in resources else []
+        options = replace(options, operators=replace(options.operators, sources=[*resources, *clusters]))
     with private_folder() as scratch:
         upgrade = await read_upgrade(old, new, reading, scratch)
         return await check(upgrade.old, upgrade.new, resources, reading, options, progress, upgrade.cluster)

@@ -10,9 +10,10 @@ from seatrial.model.paths import value_at
 from seatrial.model.release import Release
 from seatrial.model.rules.crds import HELM_DELETES_CRD, ROLLBACK_BLOCKED
 from seatrial.model.rules.objects import LOSES_FIELD
+from seatrial.model.rules.operators import DELETES_OBJECT, ROLLBACK_FAILS
 from seatrial.model.rules.releases import DELETES_DATA
-from seatrial.model.text import join_names
-from seatrial.rehearsal.results import CRDS, CheckResult, ReleaseResult
+from seatrial.model.text import join_names, pluralize
+from seatrial.rehearsal.results import CRDS, CheckResult, OperatorResult, ReleaseResult
 
 _ERASING = (LOSES_FIELD.name, HELM_DELETES_CRD.name, DELETES_DATA.name)
 _MOST_NAMED = 2
@@ -27,8 +28,32 @@ def report_of(old: Release, new: Release, result: CheckResult) -> Report:
         coverage.judged["objects"] = result.objects
         coverage.extra["kubernetes"] = result.kubernetes
     extra, remarks = release_summary(result.releases)
+    operator, said = operator_summary([result])
     rollback, remark = rollback_summary(result.findings, not crds.unverified, result.releases)
-    return Report(result.findings, coverage, extra | rollback, remarks + remark, title=_title(old, new))
+    return Report(
+        result.findings, coverage, extra | operator | rollback, remarks + said + remark, title=_title(old, new)
+    )
+
+
+def operator_summary(results: Sequence[CheckResult]) -> tuple[Json, list[str]]:
+    """Returns a report's `extra` and its `remarks` on what the operators did, if any was run."""
+    runs = [result.operator for result in results if result.operator]
+    if not runs:
+        return {}, []
+    outcomes = {run.rolls_back for run in runs}
+    total = OperatorResult(
+        reconciled=sum(run.reconciled for run in runs),
+        restarts=sum(run.restarts for run in runs),
+        rollback_restarts=sum(run.rollback_restarts for run in runs),
+        rolls_back=next(one for one in (False, None, True) if one in outcomes),
+        not_checked=[],
+    )
+    restarts = pluralize(total.restarts, "workload restarts", "workloads restart") if total.restarts else "no restart"
+    rollback = {True: "works again", False: "fails", None: "is not verified"}[total.rolls_back]
+    if total.rollback_restarts:
+        rollback += f", and restarts {pluralize(total.rollback_restarts, 'workload')}"
+    upgrade = f"Operator: run on {pluralize(total.reconciled, 'object')}; {restarts}."
+    return {"operator": total.to_json()}, [f"{upgrade} After a rollback, the old one {rollback}."]
 
 
 def release_summary(releases: Sequence[ReleaseResult]) -> tuple[Json, list[str]]:
@@ -68,9 +93,13 @@ def rollback_summary(
     is_tried = any(release.rolls_back for release in releases)
     is_untried = any(not release.upgrades and release.rolls_back is None for release in releases)
     rollback: Json = {"possible": is_complete and not (blocked or is_untried), "blockedBy": blocked}
+    is_broken = any(finding.rule == ROLLBACK_FAILS.name for finding in findings)
     is_lossy = any(finding.rule in _ERASING and finding.severity is not Severity.INFO for finding in findings)
+    is_lossy |= any(finding.rule == DELETES_OBJECT.name and finding.severity is Severity.ERROR for finding in findings)
     if blocked:
         remark = f"refused for {join_names(blocked)}"
+    elif is_broken:
+        rollback["possible"], remark = False, "the old release can be put back, but its operator then fails"
     elif is_untried:
         remark = "not tried, since the upgrade did not start"
     elif not is_complete:

@@ -40,6 +40,7 @@ class ClusterRunner(OperatorRunner):
     place = "cluster"
     runs_operator = True
     can_convert = True
+    runs_webhooks = True
     # The operator gets its release's values, and can read whatever Secrets the cluster has.
     has_secrets = True
     default_timeout = 120

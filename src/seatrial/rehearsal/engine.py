@@ -16,10 +16,11 @@ from seatrial.model.progress import Progress
 from seatrial.model.rules.crds import HELM_DELETES_CRD, HELM_SKIPS_CRD, ROLLBACK_BLOCKED, UPDATE_REFUSED
 from seatrial.model.rules.releases import UPGRADE_FAILS
 from seatrial.model.rules.schema import CEL_COST_UNVERIFIED
-from seatrial.rehearsal.results import CheckResult, ReleaseResult, result_of
+from seatrial.rehearsal.operators.options import OperatorOptions, open_without_operator
+from seatrial.rehearsal.results import NEVER_CHECKED, CheckResult, OperatorResult, ReleaseResult, result_of
 from seatrial.rehearsal.scenario import Scenario
 from seatrial.sandbox.session import SandboxSession, open_sandbox
-from seatrial.sandbox.webhook_proxy import Webhook, open_webhook_proxy
+from seatrial.sandbox.webhook_proxy import PodWebhooks, Webhook, open_webhook_proxy
 from seatrial.schema.changes import Difference, Effect
 from seatrial.schema.compare import compare_crds
 from seatrial.validation.checked_object import Grouping, Occurrence
@@ -42,10 +43,12 @@ _AFTER_A_RUN = {"admission webhooks and policies": "admission webhooks, and othe
 class RehearsalOptions:
     is_exhaustive: bool = False
     grouping: Grouping | None = None
-    webhook: Webhook | None = None
+    webhook: Webhook | PodWebhooks | None = None
     conversion: "Rules | None" = None
     # The rules will be run on stored objects too, as a plan does.
     converts_stored: bool = False
+    # With these, the releases' own operators are run too.
+    operators: OperatorOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ async def rehearse(scenario: Scenario, options: RehearsalOptions, progress: Prog
     if any(change.is_run for change in scenario.changes):
         return await _rehearse_releases(scenario, options, progress)
     ledger = Ledger()
+    if options.operators:
+        open_without_operator(scenario, ledger)
     async with open_sandbox(scenario.state.version, progress) as sandbox:
         checked = await _check_objects(sandbox, scenario, [], ledger, options, progress)
         return await _result(sandbox, scenario, checked, [], ledger, options)
@@ -78,18 +83,35 @@ async def _rehearse_releases(scenario: Scenario, options: RehearsalOptions, prog
         await run.upgrade()
         scenario, checked = run.scenario(), _ObjectCheck([], 0)
         by_helm = [one for one in run.findings if one.rule in _ABOUT_OBJECTS]
-        if sandbox is None and scenario.after.crds:
-            sandbox = await stack.enter_async_context(open_sandbox(scenario.state.version, progress))
         rolling_back = asyncio.create_task(run.roll_back())
         stack.push_async_callback(_cancel, rolling_back)
+        operators = None
+        if options.operators:
+            from seatrial.rehearsal.operators.check import OperatorCheck
+
+            operators = OperatorCheck(run.context, scenario, options.operators, options.grouping, stack)
+            await operators.upgrade()
+            scenario, options = operators.scenario, replace(options, webhook=options.webhook or operators.webhooks)
+        if sandbox is None and (scenario.before.crds or scenario.after.crds):
+            sandbox = await stack.enter_async_context(open_sandbox(scenario.state.version, progress))
         if sandbox:
             checked = await _check_objects(sandbox, scenario, by_helm, ledger, options, progress)
         progress.stage("Rolling back in the sandbox")
         releases = await rolling_back
         said = {(one.rule, one.crd) for one in checked.findings if one.crd and not one.object}
         own = [one for one in run.findings if not _repeats(one, said)]
-        checked = replace(checked, findings=[*checked.findings, *own])
-        return await _result(run.context.sandbox, scenario, checked, releases, ledger, options)
+        findings, operator = [*checked.findings, *own], None
+        if operators:
+            findings, operator = await operators.finish(findings)
+        checked = replace(checked, findings=findings)
+        result = await _result(run.context.sandbox, scenario, checked, releases, ledger, options)
+        return _with_operator(result, operator) if operator else result
+
+
+def _with_operator(result: CheckResult, operator: OperatorResult) -> CheckResult:
+    lines = [line for line in result.not_checked if line not in (*NEVER_CHECKED, *_AFTER_A_RUN.values())]
+    lines += [*operator.not_checked, "other releases' admission webhooks and policies"]
+    return replace(result, operator=operator, not_checked=lines)
 
 
 async def _cancel(task: "asyncio.Task[list[ReleaseResult]]") -> None:

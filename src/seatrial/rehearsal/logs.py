@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from seatrial.model.document import Json, as_dict
+from seatrial.model.paths import value_at
 from seatrial.model.redaction import CredentialRedactor, SecretWordRedactor
 from seatrial.model.text import shorten
 
@@ -59,9 +60,14 @@ def printable(line: str) -> str:
 class LogRedactor:
     """Masks each word of the user's Secrets, the values of the releases' own, and whatever looks like a credential."""
 
-    def __init__(self, user_secrets: Sequence[Json], release_secrets: Sequence[Json], settings: Any) -> None:
-        """`settings` is any data in which a credential can be told by its name, such as a chart's values."""
-        self._user_secrets, self._release_secrets, self._settings = user_secrets, release_secrets, settings
+    def __init__(self, config: Sequence[Json], shipped: Sequence[Json], settings: Sequence[Any] = ()) -> None:
+        """`config` is what the user lets the operators have, and `shipped` what the releases hold.
+
+        `settings` is any other data in which a credential can be told by its name, such as a chart's values.
+        """
+        self._user_secrets = [data for data in config if data["kind"] == "Secret"]
+        self._release_secrets = [data for data in shipped if data["kind"] == "Secret"]
+        self._settings = [*settings, *(value_at(data, ("spec", "template", "spec", "containers")) for data in shipped)]
 
     def text(self, text: str) -> str:
         return printable(self._words.text(self._credentials.clean(text)))

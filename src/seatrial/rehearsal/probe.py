@@ -14,7 +14,7 @@ from seatrial.model.managed_fields import managed_entries, version_of
 from seatrial.model.progress import Progress
 from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.rehearsal.health import Health, ObjectKey, await_reconciled, read_by_keys, unreconciled_finding
-from seatrial.rehearsal.logs import printable, relevant_lines
+from seatrial.rehearsal.logs import relevant_lines
 from seatrial.rehearsal.runner import OperatorRunner
 from seatrial.rehearsal.snapshot import ClusterSnapshot
 from seatrial.rewrite.content import content_of, status_of
@@ -113,7 +113,7 @@ class OperatorProbe:
         if self.runner.has_secrets:
             return [_LOG_WITHHELD]
         names = [one.object.name for one in failures if one.object and one.object.name]
-        return list(map(printable, relevant_lines(await self.runner.log(), names, _LOG_LINES_KEPT)))
+        return list(map(self.runner.redact, relevant_lines(await self.runner.log(), names, _LOG_LINES_KEPT)))
 
 
 class _StateLoader:

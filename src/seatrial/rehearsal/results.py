@@ -52,6 +52,25 @@ class ReleaseResult:
 
 
 @dataclass(frozen=True)
+class OperatorResult:
+    """What the releases' own operators did in the sandbox."""
+
+    # The old operators reconciled this many objects, so the new ones were held to the same.
+    reconciled: int
+    # The upgrade restarts this many workloads, and the rollback this many.
+    restarts: int
+    rollback_restarts: int
+    # None means that it could not be tried.
+    rolls_back: bool | None
+    # These sentences name what the run could not see, and what is no fault.
+    not_checked: list[str]
+
+    def to_json(self) -> Json:
+        counts = {"reconciled": self.reconciled, "restarts": self.restarts}
+        return counts | {"rollsBack": self.rolls_back, "rollbackRestarts": self.rollback_restarts}
+
+
+@dataclass(frozen=True)
 class CheckResult:
     # Each is there once, in reading order. They include one for all that the ledger has left open.
     findings: list[Finding]
@@ -64,6 +83,8 @@ class CheckResult:
     kubernetes: str | None = None
     # There is one for each change whose installer was run, in the scenario's order.
     releases: list[ReleaseResult] = field(default_factory=list)
+    # It is None unless operators were run.
+    operator: OperatorResult | None = None
 
 
 def result_of(releases: Sequence[Release], findings: Iterable[Finding], not_checked: Iterable[str]) -> CheckResult:

@@ -1,6 +1,6 @@
 """Where a rehearsal's operator runs: the interface, and the two runners that use a sandbox.
 
-The third runner, for a disposable cluster, is in `cluster_runner`.
+`image_runner` runs the releases' own images in a sandbox, and `cluster_runner` uses a disposable cluster.
 """
 
 import abc
@@ -8,7 +8,7 @@ import contextlib
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
@@ -21,8 +21,11 @@ from seatrial.kube.resources import Resource
 from seatrial.model.crd import Crd
 from seatrial.model.document import Json, Location, Origin
 from seatrial.model.errors import SeatrialError
+from seatrial.model.findings import Finding
 from seatrial.model.progress import Progress
 from seatrial.programs.group import ProcessGroup
+from seatrial.rehearsal.logs import printable
+from seatrial.rehearsal.snapshot import ClusterSnapshot
 from seatrial.sandbox.control_plane import CUSTOM_RESOURCES_ONLY, EVERY_API
 from seatrial.sandbox.session import open_sandbox
 from seatrial.sandbox.webhook_proxy import Webhook, WebhookProxy, open_webhook_proxy
@@ -43,6 +46,8 @@ class OperatorRunner(abc.ABC):
     runs_operator: bool
     # A CRD's conversion webhook can be called here.
     can_convert: bool
+    # The operator's own admission and conversion webhooks run here.
+    runs_webhooks = False
     # The operator is given a Secret or a setting, which anything that it prints could hold.
     has_secrets: bool
     # The operator may make no progress for this many seconds, unless the Upgrade file says otherwise.
@@ -77,8 +82,16 @@ class OperatorRunner(abc.ABC):
     async def log(self) -> list[str]:
         """Returns the last lines that the operator has printed."""
 
+    def redact(self, line: str) -> str:
+        return printable(line)
+
     def has_exited(self) -> bool:
         return False
+
+    @contextlib.asynccontextmanager
+    async def watching(self, state: ClusterSnapshot) -> AsyncIterator[list[Finding]]:
+        """Wraps the steps of an upgrade. Afterwards the list has what the operator restarted, deleted or was denied."""
+        yield []
 
     async def keeps_owner(self, reference: Json) -> bool:
         """Whether an object can keep its reference to an owner that is not copied."""

@@ -3,6 +3,7 @@
 The server wants HTTPS with a CA that it knows; a webhook on a laptop or behind a port-forward rarely has that.
 """
 
+import asyncio
 import contextlib
 import secrets
 import ssl
@@ -24,6 +25,7 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find, value_at
 from seatrial.programs.scratch import short_socket_path
 from seatrial.sandbox.control_plane import ControlPlane
+from seatrial.sandbox.egress import join_streams
 
 _LARGEST_REVIEW = 64 * 1024 * 1024
 # The server itself gives up after 30 seconds.
@@ -77,11 +79,10 @@ class PodWebhooks:
     paths: Mapping[str, str]
 
     def ssl_context(self) -> bool:
-        """Only we can reach the socket, so the pod's certificate has nothing to prove."""
         return False
 
     def url_for(self, crd: Crd) -> str:
-        return f"https://localhost/{self.paths[crd.name].lstrip('/')}"
+        return f"http://localhost/{self.paths[crd.name].lstrip('/')}"
 
 
 class WebhookProxy:
@@ -143,12 +144,28 @@ class WebhookProxy:
 
 
 @contextlib.asynccontextmanager
+async def _tls_connector(socket: Path) -> AsyncIterator[aiohttp.UnixConnector]:
+    """aiohttp speaks no TLS over a Unix socket, so a second socket adds it."""
+    # Only we can reach the socket, so the pod's certificate has nothing to prove.
+    tls = ssl.create_default_context()
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+
+    async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            await join_streams((reader, writer), await asyncio.open_unix_connection(far, ssl=tls, server_hostname=""))
+
+    with short_socket_path(socket) as far, short_socket_path(socket.with_name(secrets.token_hex(4))) as near:
+        async with await asyncio.start_unix_server(forward, near):
+            yield aiohttp.UnixConnector(near)
+
+
+@contextlib.asynccontextmanager
 async def open_webhook_proxy(plane: ControlPlane, webhook: Webhook | PodWebhooks) -> AsyncIterator[WebhookProxy]:
     async with contextlib.AsyncExitStack() as stack:
         sessions = {}
         sockets: Mapping[str, Path | None] = webhook.sockets if isinstance(webhook, PodWebhooks) else {"": None}
         for name, socket in sockets.items():
-            connector = aiohttp.UnixConnector(str(stack.enter_context(short_socket_path(socket)))) if socket else None
+            connector = await stack.enter_async_context(_tls_connector(socket)) if socket else None
             session = aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT)
             sessions[name] = await stack.enter_async_context(session)
         proxy = WebhookProxy(webhook, sessions)

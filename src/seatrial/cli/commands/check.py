@@ -38,6 +38,8 @@ def _api_versions(_context: click.Context, _option: click.Parameter, given: tupl
     callback=_api_versions,
     help="An API that a chart may assume, when no cluster says so.",
 )
+@click.option("--run-operator", is_flag=True, help="Also run both releases' operators and webhooks, from their images.")
+@click.option("--secret", "secrets", metavar="NAMESPACE/NAME", multiple=True, help="A Secret that they may have.")
 @click.option("--conversion", type=_FILE, metavar="RULES", help="Judge the objects as these rules would convert them.")
 @click.option("--conversion-webhook", metavar="URL", help="Convert through this webhook, and try round trips.")
 @click.option("--conversion-webhook-ca", type=_FILE, metavar="FILE", help="The authority of its certificate.")
@@ -58,6 +60,8 @@ def check(
     kube_version: str | None,
     release: tuple[str, str] | None,
     api_versions: tuple[str, ...],
+    run_operator: bool,
+    secrets: tuple[str, ...],
     conversion: Path | None,
     conversion_webhook: str | None,
     conversion_webhook_ca: Path | None,
@@ -78,12 +82,15 @@ def check(
     from seatrial.cli.progress import drawn_progress
     from seatrial.cli.signals import run_async
     from seatrial.rehearsal.engine import RehearsalOptions
+    from seatrial.rehearsal.operators.options import OperatorOptions
     from seatrial.sandbox.webhook_proxy import Webhook
     from seatrial.sources.upgrade import is_chart_path
     from seatrial.validation.checked_object import Grouping
 
     if changed_since is not None and release:
         raise click.UsageError("--changed-since finds the releases and their names; give no --release")
+    if secrets and not run_operator:
+        raise click.UsageError("--secret needs --run-operator")
     if conversion_webhook_ca and not conversion_webhook:
         raise click.UsageError("--conversion-webhook-ca needs --conversion-webhook")
     if changed_since is not None and (old is not None or flags != SourceFlags()):
@@ -102,6 +109,7 @@ def check(
         grouping=Grouping.parse(group_by) if group_by else None,
         webhook=Webhook(conversion_webhook, conversion_webhook_ca) if conversion_webhook else None,
         conversion=rules,
+        operators=OperatorOptions(secrets, reading) if run_operator else None,
     )
 
     if changed_since is not None:

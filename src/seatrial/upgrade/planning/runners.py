@@ -12,13 +12,15 @@ from seatrial.kube.client import Client
 from seatrial.kube.kubeconfig import resolve_target
 from seatrial.kube.objects import ObjectClient, as_manifest, in_namespace, is_secret, ref_of, with_namespaces
 from seatrial.model.cluster_options import ClusterOptions
-from seatrial.model.crd import KIND, CrdDelivery
-from seatrial.model.document import Json, ObjectRef
+from seatrial.model.crd import KIND, Crd, CrdDelivery
+from seatrial.model.document import Json, Location, ObjectRef, Origin
 from seatrial.model.install_plan import InstallPlan
 from seatrial.model.progress import Progress
 from seatrial.model.release import Release
 from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.rehearsal.cluster_runner import ClusterRunner
+from seatrial.rehearsal.image_runner import ImageRunner
+from seatrial.rehearsal.operators.install import RenderedRelease
 from seatrial.rehearsal.runner import CommandRunner, OperatorCommand, OperatorRunner
 from seatrial.sandbox.webhook_proxy import Webhook
 from seatrial.upgrade.formats.plan import Plan
@@ -50,6 +52,11 @@ class RunnerFactory:
             async with await self._command_runner(rehearsal) as runner:
                 yield runner
             return
+        if rehearsal.images:
+            async with await self._image_runner(rehearsal) as runner:
+                await runner.prepare()
+                yield runner
+            return
         cluster = ClusterOptions(context=rehearsal.context, kubeconfigs=self.cluster.kubeconfigs)
         async with (
             Client(resolve_target(cluster)) as client,
@@ -63,14 +70,46 @@ class RunnerFactory:
         config = await self._read_config(rehearsal)
         return CommandRunner(commands, config, self.inputs.state.version, self.webhook, self.progress)
 
+    async def _image_runner(self, rehearsal: Rehearsal) -> ImageRunner:
+        """Nobody is asked to agree, since a confined image can reach nothing but the sandbox."""
+        inputs, plan = self.inputs, self._install_plans("images")[0]
+        if inputs.installed and plan.by == "helm":
+            contents = inputs.installed.contents
+            crds = {
+                one["metadata"]["name"]: Crd(one, Origin(Location()))
+                for one in contents.manifests
+                if one["kind"] == KIND
+            }
+            first = Release(_INSTALLED, crds, manifests=contents.manifests, hooks=contents.hooks)
+        elif inputs.before and inputs.before.manifests:
+            first = inputs.before
+        else:
+            first, _ = await self._installed_release(plan, ())
+        releases = []
+        for release in (first, *inputs.releases):
+            coming = [*inputs.state.crds.values(), *release.crds.values()]
+            manifests = await with_namespaces(self.resources, release.manifests, plan.namespace, coming)
+            hooks = await with_namespaces(self.resources, release.hooks, plan.namespace, coming)
+            rendered = RenderedRelease(
+                plan.namespace, plan.release or self.request.name, release.crds, manifests, hooks
+            )
+            releases.append(rendered.with_secrets_withheld(is_live=True, named=rehearsal.secrets))
+        config = await self._read_config(rehearsal)
+        return ImageRunner(releases, config, inputs.state.version, inputs.options.mirrors, self.progress)
+
+    def _install_plans(self, key: str) -> list[InstallPlan]:
+        """`key` is the one of `rehearsal` that needs an operator in each release."""
+        plans = [one for one in self.inputs.install_plans if one and one.by != "hand"]
+        if len(plans) < len(self.inputs.install_plans):
+            cause = "a release has no operator to install; give commands in rehearsal.operator, or leave rehearsal out"
+            raise self.request.mistake(cause, "rehearsal", key)
+        return plans
+
     async def _cluster_runner(self, client: Client, rehearsal: Rehearsal, plan: Plan) -> OperatorRunner:
         request, inputs = self.request, self.inputs
         if (await identify_cluster(client)).uid == inputs.cluster.uid:
             raise request.mistake("this is the cluster to be upgraded; name a disposable one", "rehearsal", "context")
-        real_plans = [one for one in inputs.install_plans if one and one.by != "hand"]
-        if len(real_plans) < len(inputs.install_plans):
-            cause = "a release has no operator to install; give commands in rehearsal.operator, or leave rehearsal out"
-            raise request.mistake(cause, "rehearsal", "context")
+        real_plans = self._install_plans("context")
         secrets = {name.partition("/")[2] for name in rehearsal.secrets}
         first, templated = await self._installed_release(real_plans[0], secrets)
         releases = [_with_crds(first, plan, {one.crd: one.old for one in plan.hops[0].routes}, templated)]

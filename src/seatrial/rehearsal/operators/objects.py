@@ -1,0 +1,167 @@
+"""The user's objects in the operators' sandbox: loading them, and asking the admission webhooks about them."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from seatrial.kube import server_errors
+from seatrial.kube.admission import read_admission
+from seatrial.kube.client import MERGE_PATCH, NO_RETRIES, Client
+from seatrial.kube.concurrency import for_each
+from seatrial.kube.objects import ObjectClient, as_manifest, in_namespace
+from seatrial.kube.resources import Resource
+from seatrial.kube.response import Response
+from seatrial.model.crd import Crd
+from seatrial.model.diff import Diff
+from seatrial.model.document import Document, Json, ObjectRef, as_dict, metadata_of, split_api_version
+from seatrial.model.errors import SeatrialError
+from seatrial.model.findings import Finding, Rule
+from seatrial.model.managed_fields import version_of
+from seatrial.model.paths import FieldPath
+from seatrial.model.release import SourceSummary
+from seatrial.model.source import SourceForm
+from seatrial.rehearsal.operators.install import OperatorSandbox
+from seatrial.rehearsal.operators.observation import ObjectId
+from seatrial.rehearsal.operators.options import OperatorOptions
+from seatrial.sources.cluster import client_for
+from seatrial.sources.manifests import read_manifests, skip_encrypted
+from seatrial.validation.checked_object import Grouping
+from seatrial.validation.sandbox_object import as_create_request, without_status
+
+_DRY_RUN = {"dryRun": "All"}
+_TOUCH = {"metadata": {"annotations": {"seatrial.dev/probe": "true"}}}
+
+
+@dataclass(frozen=True)
+class UserObject:
+    """A custom resource that the operators are expected to reconcile. A release may ship it."""
+
+    document: Document = field(repr=False)
+    crd: Crd = field(repr=False)
+    # This is as it is created: with a namespace, and without a status or owners.
+    manifest: Json = field(repr=False)
+    # This is its team under `--group-by`.
+    group: str = ""
+
+    @classmethod
+    def of(cls, document: Document, crd: Crd, grouping: Grouping | None = None) -> "UserObject":
+        namespace = str(metadata_of(document.data).get("namespace") or "default") if crd.namespaced else None
+        manifest = in_namespace(without_status(as_create_request(document.data, crd)), namespace)
+        # The garbage collector would delete an object whose owner is not here.
+        manifest["metadata"].pop("ownerReferences", None)
+        return cls(document, crd, manifest, grouping.group_of(document.data) if grouping else "")
+
+    @property
+    def key(self) -> ObjectId:
+        metadata = self.manifest["metadata"]
+        return ObjectId(self.crd.name, metadata.get("namespace", ""), str(metadata.get("name")))
+
+    @property
+    def ref(self) -> ObjectRef:
+        return ObjectRef.of(self.document.data)
+
+    @property
+    def resource(self) -> Resource:
+        return Resource.of(self.crd, version_of(self.manifest))
+
+    @property
+    def has_status_subresource(self) -> bool:
+        return any("status" in self.crd.subresources(version) for version in self.crd.served_versions)
+
+    def finding(self, rule: Rule, message: str, fix: str = "") -> Finding:
+        where = {"crd": self.crd.name, "version": self.resource.version, "location": self.document.origin.start}
+        return rule.finding(message, fix=fix, object=self.ref, group=self.group, **where)
+
+
+def is_made_by_operator(data: Json, groups: Collection[str]) -> bool:
+    """The operators make such an object again themselves, once its owner is there."""
+    owners = map(as_dict, metadata_of(data).get("ownerReferences") or [])
+    return any(one.get("controller") and split_api_version(str(one.get("apiVersion")))[0] in groups for one in owners)
+
+
+async def load_objects(operators: OperatorSandbox, objects: Sequence[UserObject]) -> dict[ObjectId, str]:
+    """Creates each through the old webhooks, and returns the server's reason for each that it refused."""
+    for namespace in sorted({one.key.namespace for one in objects}):
+        await operators.create_namespace(namespace)
+    refused: dict[ObjectId, str] = {}
+
+    async def create(one: UserObject) -> None:
+        path = one.resource.path(one.key.namespace)
+        reply = await operators.client.request("POST", path, one.manifest, params={"fieldManager": "kubectl"})
+        if reply.ok or reply.status == 409:
+            refused.pop(one.key, None)
+        else:
+            refused[one.key] = reply.message
+
+    # A webhook may refuse an object until another, to which it refers, is there.
+    while objects:
+        await for_each(objects, create)
+        objects = [one for one in objects if one.key in refused] if len(refused) < len(objects) else []
+    return refused
+
+
+async def ask_webhooks(client: Client, objects: Iterable[UserObject]) -> dict[ObjectId, str]:
+    """Tries to edit each object and to create it again. Returns what a webhook said to each that it refused."""
+    webhooks = [hook for hook in (await read_admission(client)).hooks if hook.kind.endswith("WebhookConfiguration")]
+    denied: dict[ObjectId, str] = {}
+
+    async def ask(one: UserObject) -> None:
+        namespace, name = one.key.namespace, one.key.name
+        path = one.resource.path(namespace, name)
+        reply = await client.request("PATCH", path, _TOUCH, params=_DRY_RUN, content_type=MERGE_PATCH)
+        if not _is_from_webhook(reply):
+            # Admission comes before the server finds that the name is taken.
+            reply = await client.request("POST", one.resource.path(namespace), one.manifest, params=_DRY_RUN)
+        if _is_from_webhook(reply):
+            denied[one.key] = reply.message
+
+    await for_each((one for one in objects if any(hook.rules_for(one.resource) for hook in webhooks)), ask)
+    return denied
+
+
+def _is_from_webhook(reply: Response) -> bool:
+    return not reply.ok and server_errors.is_from_admission_webhook(reply.message)
+
+
+async def altered_fields(client: Client, objects: Iterable[UserObject]) -> dict[ObjectId, list[FieldPath]]:
+    """Returns the fields that do not read back as they were written, for each object behind a conversion webhook."""
+    altered = {}
+
+    async def compare(one: UserObject) -> None:
+        reply = await client.request("GET", one.resource.path(one.key.namespace, one.key.name), retries=NO_RETRIES)
+        if reply.ok and (paths := Diff(one.manifest, reply.body).removed_or_changed):
+            altered[one.key] = paths
+
+    await for_each((one for one in objects if one.crd.has_webhook), compare)
+    return altered
+
+
+async def read_config(options: OperatorOptions, known: Iterable[Json]) -> list[Json]:
+    """Returns the Secrets that the user names as NAMESPACE/NAME, and the ConfigMaps in the user's files.
+
+    A Secret is looked for in the files, then in the clusters, and last among the `known` manifests.
+    """
+    found: dict[ObjectRef, Json] = {}
+    wanted = [ObjectRef("v1", "Secret", *name.split("/")) for name in options.secrets]
+
+    def take(data: Json, kinds: Collection[str]) -> None:
+        data = in_namespace(data, metadata_of(data).get("namespace") or "default")
+        ref = ObjectRef.of(data)
+        if ref in wanted or (ref.api_version == "v1" and ref.kind in kinds and ref.name):
+            found.setdefault(ref, as_manifest(data))
+
+    # Standard input can be read only once, and the objects came from it.
+    for source in (one for one in options.sources if one.form not in (SourceForm.CLUSTER, SourceForm.STDIN)):
+        for document, _ in read_manifests(source, options.reading, SourceSummary()):
+            if document.data["kind"] in ("Secret", "ConfigMap") and not skip_encrypted(document, SourceSummary()):
+                take(document.data, ["ConfigMap"])
+    for source in (one for one in options.sources if one.form is SourceForm.CLUSTER):
+        async with client_for(source, options.reading) as client:
+            for ref in wanted:
+                if ref not in found and (live := await ObjectClient(client).get(ref)):
+                    take(live, [])
+    for data in known:
+        take(data, [])
+    if missing := [ref for ref in wanted if ref not in found]:
+        where = "Give its plain manifest, or its cluster, with --resources"
+        raise SeatrialError(f"--secret names the {missing[0]}, which none of the sources has. {where}")
+    return list(found.values())

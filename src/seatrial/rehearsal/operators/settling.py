@@ -1,0 +1,215 @@
+"""Lets the operators that are in place settle, and finds out which objects they reconcile.
+
+Operators have settled when the audit log shows no progress, and their pods are idle or only repeat themselves.
+
+A status outlives the operator that wrote it, and most operators write nothing while nothing changes. So where an
+operator leaves an object alone, the object is probed: its status is removed, or else what it owns, and the operator is
+started again. If that comes back, the operator reconciles the object.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Mapping
+
+from seatrial.installers.deletes import holds_data
+from seatrial.kube.client import MERGE_PATCH
+from seatrial.kube.concurrency import for_each
+from seatrial.kube.objects import is_secret
+from seatrial.kube.waiting import SANDBOX_INTERVAL
+from seatrial.pods.status import PodStatus
+from seatrial.rehearsal.health import Health
+from seatrial.rehearsal.operators.install import OperatorSandbox, Rollout
+from seatrial.rehearsal.operators.objects import UserObject
+from seatrial.rehearsal.operators.observation import (
+    Activity,
+    ObjectId,
+    Observation,
+    Owners,
+    has_given_up,
+    is_healthy,
+    read_states,
+    resource_of,
+)
+
+# All of these are seconds without progress. This is the shortest pause that counts as the end of an operator's work.
+_QUIET = 1.0
+# It waits this long for what the old operator might do, and this long for what a later one must do.
+_PATIENCE, _PATIENCE_BEFORE_FAILING = 5.0, 15.0
+# A pod that computes for this long without a request is not working on the objects.
+_LONGEST_BUSY = 10.0
+# Pods that use less than this many seconds of CPU in a quiet stretch are idle.
+_IDLE_CPU = 0.04
+# Operators that still make progress after this many seconds, and one more for each object, do not settle.
+_LONGEST_RUN = 120.0
+
+
+class OperatorWatch:
+    def __init__(self, operators: OperatorSandbox) -> None:
+        self._operators = operators
+        self.checked: Mapping[ObjectId, UserObject] = {}
+        self._mark = 0
+        # These are the resources that anybody has written, which are all that can hold something of interest.
+        self._resources: set[str] = set()
+        self._known_uids: set[str] = set()
+
+    async def start(self, rollout: Rollout) -> Observation:
+        """Waits for the first work of the old operators, such as installing their CRDs."""
+        seen = self._begin(rollout)
+        await self._settle(seen, lambda: not seen.activity.read, _PATIENCE)
+        return seen
+
+    async def observe_old(self, seen: Observation) -> Observation:
+        """Continues `seen` once the objects are loaded. Returns a second run, which is the control for all others."""
+        health = Health({})
+        may_get_status = {key for key, one in self.checked.items() if health.has_status(one.crd)}
+
+        def is_pending() -> bool:
+            reconciled = seen.with_status | seen.with_children
+            resources = {key.resource for key in reconciled}
+            return any(key.resource in resources or not resources for key in may_get_status - reconciled)
+
+        await self._settle(seen, is_pending, _PATIENCE)
+        if all(pod in seen.failed_pods for pod in seen.pods):
+            return seen
+        again = Observation(hooks=seen.hooks, refused=seen.refused, objects=seen.objects)
+        await self._probe(again, seen, seen.with_status | seen.with_children)
+
+        def is_pending_again() -> bool:
+            failing = (key for key in again.with_status if key in again.objects and again.objects[key].failing)
+            return _is_starting(again, seen) or bool(silent(again, seen)) or any(failing)
+
+        await self._settle(again, is_pending_again, _PATIENCE)
+        return again
+
+    async def observe(self, rollout: Rollout, control: Observation, probes: bool = True) -> Observation:
+        """Watches operators that have taken over from others."""
+        seen = self._begin(rollout)
+        await self._settle(seen, lambda: _is_starting(seen, control), _PATIENCE_BEFORE_FAILING)
+
+        def unproven() -> set[ObjectId]:
+            return silent(seen, control) | newly_failing(seen, control).keys()
+
+        if probes and unproven() and not has_new_failed_pods(seen, control):
+            await self._probe(seen, control, silent(seen, control))
+            await self._settle(seen, lambda: bool(unproven()), _PATIENCE_BEFORE_FAILING)
+        return seen
+
+    def _begin(self, rollout: Rollout) -> Observation:
+        self._pass_over(rollout.mark)
+        return Observation(hooks=rollout.hooks, refused=rollout.refused)
+
+    def _pass_over(self, mark: int) -> None:
+        """What was asked before `mark` is not these operators' work."""
+        events = self._operators.sandbox.audit.since(self._mark)
+        self._resources.update(resource_of(event) for event in events if event.is_write)
+        self._mark = mark
+
+    async def _probe(self, seen: Observation, control: Observation, keys: Collection[ObjectId]) -> None:
+        """The objects are changed while the operators still run, since a write may need their webhooks."""
+        operators, owners = self._operators, Owners(seen.objects, self.checked)
+        self._read_audit(Activity())
+
+        async def remove_status(key: ObjectId) -> None:
+            if key in seen.objects and (path := await operators.objects.path(seen.objects[key].ref)):
+                path += "/status" if self.checked[key].has_status_subresource else ""
+                await operators.client.request("PATCH", path, {"status": None}, content_type=MERGE_PATCH)
+
+        await for_each([key for key in keys if key in control.with_status], remove_status)
+        for key, state in seen.objects.items():
+            owner = next(owners.chain(key), None)
+            # A Secret may hold a password that would come back as another.
+            is_wanted = owner in keys and owner not in control.with_status and not is_secret(state.ref)
+            if is_wanted and not await holds_data(operators.objects, state.ref):
+                seen.probed[key] = state
+                await operators.delete(state.ref)
+        await operators.restart()
+
+    async def _settle(self, seen: Observation, is_pending: Callable[[], bool], patience: float) -> None:
+        """Fills in `seen`. While something `is_pending`, the operators get `patience` seconds to make progress."""
+        node, clock = self._operators.node, time.monotonic
+        deadline = clock() + _LONGEST_RUN + len(self.checked)
+        progressed = idle_since = clock()
+        cpu, is_looping, is_stale = node.cpu_seconds(), False, True
+        while clock() < deadline:
+            requests = self._read_audit(seen.activity)
+            is_stale |= bool(requests)
+            if any(requests) or not node.is_idle:
+                progressed, is_looping = clock(), False
+            elif requests:
+                is_looping = True
+            if node.cpu_seconds() - cpu > _IDLE_CPU:
+                cpu, idle_since = node.cpu_seconds(), clock()
+            quiet = clock() - progressed
+            if quiet > _QUIET and (is_looping or clock() - idle_since > _QUIET or quiet > _LONGEST_BUSY):
+                if is_stale:
+                    await self._read_objects(seen)
+                    # The server may have been too busy to answer the operators, so the log is read once more.
+                    requests = self._read_audit(seen.activity)
+                    if any(requests):
+                        progressed, is_looping = clock(), False
+                        continue
+                    is_stale = bool(requests)
+                seen.pods = node.pods()
+                is_hopeless = all(has_given_up(pod) or pod.waiting for pod in seen.pods)
+                is_restarting = any(_is_between_starts(pod) for pod in seen.pods)
+                if is_hopeless or quiet > patience or not (is_pending() or is_restarting):
+                    return
+                await asyncio.sleep(_QUIET / 2)
+            await asyncio.sleep(SANDBOX_INTERVAL)
+        await self._read_objects(seen)
+        seen.pods, seen.has_settled = node.pods(), False
+
+    def _read_audit(self, activity: Activity) -> list[bool]:
+        """Says of each new request of the operators whether it is progress."""
+        events, self._mark = self._operators.sandbox.audit.read(self._mark)
+        self._resources.update(resource_of(event) for event in events if event.is_write)
+        users = {pod.user for pod in self._operators.node.pods()}
+        requests = [activity.add(event) for event in events if event.user in users]
+        return [is_progress for is_progress in requests if is_progress is not None]
+
+    async def _read_objects(self, seen: Observation) -> None:
+        resources = {key.resource for key in self.checked}
+        seen.objects, seen.unreadable = await read_states(self._operators.client, self._resources, resources)
+        activity, owners = seen.activity, Owners(seen.objects, self.checked)
+        for key, one in self.checked.items():
+            has_status = key in seen.objects and seen.objects[key].has_status
+            if has_status and key in (activity.status_written if one.has_status_subresource else activity.written):
+                seen.with_status.add(key)
+        for key, state in seen.objects.items():
+            # The audit log has no name for an object that is created with generateName.
+            is_generated = state.uid not in self._known_uids and key._replace(name="") in activity.written
+            if (key in activity.written or is_generated) and (owner := owners.checked_owner(key)):
+                seen.with_children.add(owner)
+        self._known_uids = {state.uid for state in seen.objects.values()}
+
+
+def silent(seen: Observation, control: Observation) -> set[ObjectId]:
+    """Returns the objects that the control reconciled, and for which these operators did nothing of the kind."""
+    without_status = control.with_children - control.with_status
+    missing = (control.with_status - seen.with_status) | (without_status - seen.with_children - seen.with_status)
+    return {key for key in missing if key in seen.objects and not seen.objects[key].is_terminating}
+
+
+def newly_failing(seen: Observation, control: Observation) -> dict[ObjectId, dict[str, str]]:
+    """Returns, by object, the conditions that fail now and did not fail under the control."""
+    found = {}
+    for key in seen.with_status & control.with_status & seen.objects.keys() & control.objects.keys():
+        before, now = control.objects[key].failing, seen.objects[key].failing
+        if failing := {name: reason for name, reason in now.items() if name not in before}:
+            found[key] = failing
+    return found
+
+
+def has_new_failed_pods(seen: Observation, control: Observation) -> bool:
+    return len(seen.failed_pods) > len(control.failed_pods)
+
+
+def _is_starting(seen: Observation, control: Observation) -> bool:
+    """The operators have not yet looked at every kind of object that the control reconciled."""
+    reconciled = {key.resource for key in control.with_status | control.with_children}
+    return not seen.activity.read or not reconciled & control.activity.read <= seen.activity.read
+
+
+def _is_between_starts(pod: PodStatus) -> bool:
+    """It has exited, and may yet recover or turn out to be in a crash loop."""
+    return not (is_healthy(pod) or has_given_up(pod)) and any(container.exit_codes for container in pod.containers)
