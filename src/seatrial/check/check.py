@@ -30,8 +30,8 @@ async def check_sources(
     resources = resources or ([old] if old.form is SourceForm.CLUSTER else [])
     reading = await with_cluster_version([old, new, *resources], reading)
     if options.operators:
-        clusters = [old] if old.form is SourceForm.CLUSTER and old not in resources else []
-        options = replace(options, operators=replace(options.operators, sources=[*resources, *clusters]))
+        clusters = [old] if old.form is SourceForm.CLUSTER else []
+        options = replace(options, operators=replace(options.operators, resources=resources, others=clusters))
     with private_folder() as scratch:
         upgrade = await read_upgrade(old, new, reading, scratch)
         return await check(upgrade.old, upgrade.new, resources, reading, options, progress, upgrade.cluster)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from seatrial.check.report import release_summary, rollback_summary
+from seatrial.check.report import operator_summary, release_summary, rollback_summary
 from seatrial.gitops.batch import Batch
 from seatrial.gitops.change import CHANGES, RepositoryChange
 from seatrial.gitops.changed_files import NOT_DEPLOYED
@@ -16,7 +16,7 @@ from seatrial.model.change_summary import Bump, ChangedFile, ChangeSummary, File
 from seatrial.model.document import Json, Location, ObjectRef
 from seatrial.model.findings import Coverage, Finding, Report
 from seatrial.model.progress import Progress
-from seatrial.model.source import ManifestSource, SourceOptions
+from seatrial.model.source import ManifestSource, SourceForm, SourceOptions
 from seatrial.model.text import join_names, pluralize
 from seatrial.rehearsal.engine import RehearsalOptions, rehearse
 from seatrial.rehearsal.results import NEVER_CHECKED, CheckResult, reading_order, total_checks
@@ -31,6 +31,9 @@ async def check_change(
     progress: Progress,
 ) -> Report:
     """With no `resources`, the objects are the repository's. A sandbox starts only if something deployed differs."""
+    if options.operators:
+        repository = ManifestSource(SourceForm.PATH, "the repository", str(change.top))
+        options = replace(options, operators=replace(options.operators, resources=resources, others=[repository]))
     upgrades, edits = _work(change, bool(resources))
     if upgrades or edits:
         reading = await with_cluster_version(resources, reading)
@@ -122,6 +125,8 @@ def _outcome(change: RepositoryChange, findings: list[Finding], results: list[Ch
     is_complete = not change.ledger.count(CHANGES).unverified
     releases = [release for result in results for release in result.releases]
     extra, remarks = release_summary(releases)
+    operator, said = operator_summary(results)
+    extra, remarks = extra | operator, remarks + said
     has_crds = any(cluster.pairs for cluster in change.clusters.values())
     if not has_crds and not change.bumps:
         extent = "" if is_complete else ", in what could be rendered"

@@ -113,8 +113,8 @@ class ImageRunner(OperatorRunner):
         return await ObjectClient(self.client).served(reference["apiVersion"], reference["kind"]) is None
 
     @contextlib.asynccontextmanager
-    async def watching(self, state: ClusterSnapshot) -> AsyncIterator[list[Finding]]:
-        watch, findings = OperatorWatch(self._operators), list[Finding]()
+    async def watching(self, state: ClusterSnapshot, findings: list[Finding]) -> AsyncIterator[None]:
+        watch = OperatorWatch(self._operators)
         origin = Origin(state.objects.location)
         objects = (
             UserObject.of(Document(data, origin), crd)
@@ -124,7 +124,7 @@ class ImageRunner(OperatorRunner):
         watch.checked = {one.key: one for one in objects}
         first = await watch.start(self._rollout)
         control = await watch.observe_old(first)
-        yield findings
+        yield
         # The steps have seen to it that the objects are reconciled.
         seen = await watch.observe(self._rollout, control, probes=False)
         shipped = [shipped_by([release]) for release in self._releases]

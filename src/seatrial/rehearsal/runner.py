@@ -89,9 +89,9 @@ class OperatorRunner(abc.ABC):
         return False
 
     @contextlib.asynccontextmanager
-    async def watching(self, state: ClusterSnapshot) -> AsyncIterator[list[Finding]]:
-        """Wraps the steps of an upgrade. Afterwards the list has what the operator restarted, deleted or was denied."""
-        yield []
+    async def watching(self, state: ClusterSnapshot, findings: list[Finding]) -> AsyncIterator[None]:
+        """Wraps the steps of an upgrade, and adds to `findings` what the operator restarts, deletes or is forbidden."""
+        yield
 
     async def keeps_owner(self, reference: Json) -> bool:
         """Whether an object can keep its reference to an owner that is not copied."""

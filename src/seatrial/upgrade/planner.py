@@ -1,5 +1,6 @@
 """`plan`: from an Upgrade file to a rehearsed plan. It only reads the user's cluster."""
 
+import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -22,6 +23,7 @@ from seatrial.model.rules.upgrade import NO_ORDER, REHEARSAL_UNVERIFIED
 from seatrial.model.settings import Settings
 from seatrial.model.source import SourceForm
 from seatrial.model.stopped import UpgradeStoppedError
+from seatrial.pods.status import CannotRunError
 from seatrial.programs.scratch import private_folder
 from seatrial.rehearsal.health import Health
 from seatrial.rehearsal.probe import OperatorProbe
@@ -40,7 +42,7 @@ from seatrial.upgrade.planning.hop_check import blocks_plan, severities_in_force
 from seatrial.upgrade.planning.hops import HopPlanner
 from seatrial.upgrade.planning.inputs import PlanInputs, read_inputs
 from seatrial.upgrade.planning.notices import owner_notices
-from seatrial.upgrade.planning.order_search import STEPS, OrderSearch
+from seatrial.upgrade.planning.order_search import OPERATOR, STEPS, OrderSearch
 from seatrial.upgrade.planning.runners import RunnerFactory
 from seatrial.upgrade.planning.signers import ObjectOwners, owner_scopes, signers_of
 from seatrial.upgrade.planning.steps import git_changes
@@ -198,7 +200,12 @@ class _Planner:
             factory = RunnerFactory(
                 request, inputs, resources, options.cluster, options.webhook, options.ask, self.scratch, progress
             )
-            async with factory.open(rehearsal, search.plan) as with_operator:
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    with_operator = await stack.enter_async_context(factory.open(rehearsal, search.plan))
+                except CannotRunError as error:
+                    search.mark_unverified(OPERATOR, "images", f"the operator's behaviour ({error})", error.fix)
+                    return await search.run(None, probe(without_operator), "Its images could not be run.")
                 return await search.run(probe(with_operator), probe(without_operator))
 
     async def _complete(self, result: PlanResult, search: OrderSearch) -> None:
@@ -206,9 +213,9 @@ class _Planner:
         plan, ledger, settings = search.plan, search.ledger, self.options.settings
         assert plan.rehearsal
         result.not_checked = [*search.not_checked, "admission webhooks and policies"]
-        if plan.rehearsal.place == "cluster":
+        if search.ran_webhooks:
             result.not_checked[-1] += " other than the operator's"
-        if plan.rehearsal.place == "cluster" and ledger.count(STEPS).is_complete:
+        if search.ran_webhooks and ledger.count(STEPS).is_complete:
             # The real webhook has now converted these objects, there and back.
             converted = {route.crd for hop in plan.hops for route in hop.routes if route.by_webhook}
             result.findings = [one for one in result.findings if not (one.unverified and one.crd in converted)]

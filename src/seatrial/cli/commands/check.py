@@ -120,7 +120,7 @@ def check(
         named = [flags.source(text) for text in resources]
         with (
             drawn_progress() as progress,
-            open_change(changed_since, reading, progress) as change,
+            open_change(changed_since, reading, progress, run_operator) as change,
         ):
             report = run_async(check_change(change, named, reading, options, progress))
         if not (resources or rules):

@@ -18,7 +18,7 @@ from seatrial.model.findings import Finding, Rule
 from seatrial.model.managed_fields import version_of
 from seatrial.model.paths import FieldPath
 from seatrial.model.release import SourceSummary
-from seatrial.model.source import SourceForm
+from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.rehearsal.operators.install import OperatorSandbox
 from seatrial.rehearsal.operators.observation import ObjectId
 from seatrial.rehearsal.operators.options import OperatorOptions
@@ -136,32 +136,35 @@ async def altered_fields(client: Client, objects: Iterable[UserObject]) -> dict[
 
 
 async def read_config(options: OperatorOptions, known: Iterable[Json]) -> list[Json]:
-    """Returns the Secrets that the user names as NAMESPACE/NAME, and the ConfigMaps in the user's files.
-
-    A Secret is looked for in the files, then in the clusters, and last among the `known` manifests.
-    """
+    """Returns the ConfigMaps in the user's files, and the Secrets that the user names, which may be among `known`."""
     found: dict[ObjectRef, Json] = {}
     wanted = [ObjectRef("v1", "Secret", *name.split("/")) for name in options.secrets]
 
-    def take(data: Json, kinds: Collection[str]) -> None:
+    def take(data: Json, takes_config_maps: bool = False) -> None:
         data = in_namespace(data, metadata_of(data).get("namespace") or "default")
         ref = ObjectRef.of(data)
-        if ref in wanted or (ref.api_version == "v1" and ref.kind in kinds and ref.name):
+        if ref in wanted or (takes_config_maps and (ref.api_version, ref.kind) == ("v1", "ConfigMap") and ref.name):
             found.setdefault(ref, as_manifest(data))
 
-    # Standard input can be read only once, and the objects came from it.
-    for source in (one for one in options.sources if one.form not in (SourceForm.CLUSTER, SourceForm.STDIN)):
-        for document, _ in read_manifests(source, options.reading, SourceSummary()):
-            if document.data["kind"] in ("Secret", "ConfigMap") and not skip_encrypted(document, SourceSummary()):
-                take(document.data, ["ConfigMap"])
-    for source in (one for one in options.sources if one.form is SourceForm.CLUSTER):
+    async def search(source: ManifestSource, takes_config_maps: bool) -> None:
+        if source.form is not SourceForm.CLUSTER:
+            for document, _ in read_manifests(source, options.reading, SourceSummary()):
+                if not skip_encrypted(document, SourceSummary()):
+                    take(document.data, takes_config_maps)
+            return
         async with client_for(source, options.reading) as client:
             for ref in wanted:
                 if ref not in found and (live := await ObjectClient(client).get(ref)):
-                    take(live, [])
+                    take(live)
+
+    for source in options.resources:
+        await search(source, takes_config_maps=True)
     for data in known:
-        take(data, [])
+        take(data)
+    for source in options.others:
+        if set(wanted) - found.keys():
+            await search(source, takes_config_maps=False)
     if missing := [ref for ref in wanted if ref not in found]:
-        where = "Give its plain manifest, or its cluster, with --resources"
-        raise SeatrialError(f"--secret names the {missing[0]}, which none of the sources has. {where}")
+        fix = "give its unencrypted manifest, or its cluster, with --resources"
+        raise SeatrialError(f"--secret names the {missing[0]}, which no source has; {fix}")
     return list(found.values())

@@ -20,8 +20,9 @@ class OperatorOptions:
     # The operators may have these Secrets, each as NAMESPACE/NAME.
     secrets: Sequence[str]
     reading: SourceOptions
-    # The Secrets are looked for here. The operators also get the ConfigMaps of those that are no cluster.
-    sources: Sequence[ManifestSource] = ()
+    # The operators get the ConfigMaps in these files. A Secret is looked for here, and then in the others.
+    resources: Sequence[ManifestSource] = ()
+    others: Sequence[ManifestSource] = ()
 
     def __post_init__(self) -> None:
         for name in self.secrets:

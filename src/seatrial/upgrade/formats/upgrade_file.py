@@ -127,6 +127,7 @@ class Commands(Strict):
 class Rehearsal(Strict):
     context: Words | None = None
     operator: Commands | None = None
+    images: StrictBool = Field(default=False, description="Run the releases' own images in the sandbox.")
     secrets: list[InNamespace] = []
     config_maps: list[InNamespace] = []
     passive: list[Words] = Field(default=[], description="Kinds for which the operator writes no status.")
@@ -134,8 +135,8 @@ class Rehearsal(Strict):
 
     @model_validator(mode="after")
     def _has_one_place(self) -> Self:
-        if (self.context is None) == (self.operator is None):
-            raise ValueError("give either context, a disposable cluster, or operator, commands for the sandbox")
+        if [self.images, self.context is not None, self.operator is not None].count(True) != 1:
+            raise ValueError("give either images: true, or context, a disposable cluster, or operator, local commands")
         return self
 
 

@@ -43,6 +43,8 @@ _LONGEST_SOAK = 2
 class _Success:
     rehearsed: Rehearsed
     seconds: StepSeconds
+    # These say what the new operator restarted, deleted or was forbidden.
+    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,19 @@ class OrderSearch:
     ledger: Ledger = field(default_factory=Ledger)
     # These sentences name what the Upgrade file does not ask for.
     not_checked: list[str] = field(default_factory=list)
+    # The steps were rehearsed with the operator's own admission and conversion webhooks.
+    ran_webhooks: bool = False
 
     def mark_unverified(self, check: str, subject: Hashable, part: str, fix: str = "") -> None:
         self.ledger.open(check, subject, REHEARSAL_UNVERIFIED.finding(f"Not verified: {part}.", fix=fix, variant=part))
 
-    async def run(self, with_operator: OperatorProbe | None, without_operator: OperatorProbe) -> bool:
-        """Fills in the plan's matrices, orders and rehearsal. Returns False if no order works."""
+    async def run(
+        self, with_operator: OperatorProbe | None, without_operator: OperatorProbe, why_not: str = ""
+    ) -> bool:
+        """Fills in the plan's matrices, orders and rehearsal. Returns False if no order works.
+
+        `why_not` says why there is no operator, if the Upgrade file asks for one.
+        """
         hops = list(self.plan.hops)
         if with_operator:
             self._note_blind_spots(with_operator)
@@ -76,7 +85,9 @@ class OrderSearch:
             self.mark_unverified(STEPS, (index, name), f"upgrading {name} and rolling it back")
         builder = MatrixBuilder(with_operator, self.plan, self.states) if with_operator else None
         for index, hop in enumerate(hops):
-            matrix = await builder.build(index, hop) if builder else unverified_matrix("There is no rehearsal section.")
+            matrix = unverified_matrix(why_not or "There is no rehearsal section.")
+            if builder:
+                matrix = await builder.build(index, hop)
             hops[index] = hop.model_copy(update={"matrix": matrix, "compatibility": compatibility_of(matrix)})
         self.plan = self.plan.model_copy(update={"hops": hops})
         orders = [orders_for(hop, self.plan) for hop in hops]
@@ -90,7 +101,7 @@ class OrderSearch:
                 self.mark_unverified(OPERATOR, index, f"the operator of {hop.release} ({_why_unverified(hop)})")
                 baseline = [one for one in failures.get((index, "old", "old"), []) if one.rule == UNRECONCILED.name]
                 self.findings += [replace(one, severity=Severity.WARNING) for one in baseline]
-        if not with_operator:
+        if not (with_operator or why_not):
             self.not_checked.append("the operator's behaviour, since the Upgrade file has no rehearsal section")
         baselines = [hop.matrix[0].result for hop in hops]
         is_sound = baselines[0] is Outcome.RECONCILED and Outcome.FAILED not in baselines
@@ -132,6 +143,8 @@ class OrderSearch:
                 return False
         self.plan = with_seconds(plan, result.seconds).model_copy(update={"rehearsal": result.rehearsed})
         self.findings += [replace(one, severity=Severity.INFO) for one in failed if one.rule == NO_ORDER.name]
+        self.findings += result.findings
+        self.ran_webhooks = probe.runner.runs_webhooks
         for subject in _changed_crds(runnable.hops):
             self.ledger.close(STEPS, subject)
         for index, hop in enumerate(hops):
@@ -190,7 +203,7 @@ async def _rehearse_steps(
     """Takes a copy of the cluster through the whole plan, and back."""
     runner = probe.runner
     first_keys = {route.crd: route.old for route in plan.hops[0].routes if route.old}
-    has_begun = False
+    has_begun, of_operator = False, list[Finding]()
     with private_folder() as folder, ObjectLog(folder) as object_log:
         record = Record.create(folder, {})
 
@@ -207,7 +220,8 @@ async def _rehearse_steps(
             run = Run(runner.client, adapted, record, object_log, installers, options, progress)
             run.soak = min(run.soak, _LONGEST_SOAK)
             async with copies_of(runner.client, stranded):
-                await run_apply(run)
+                async with runner.watching(state, of_operator):
+                    await run_apply(run)
                 await run_rollback(run, "rehearsal")
             stop_on(replace(one, severity=Severity.ERROR) for one in run.warnings if one.rule == UNRECONCILED.name)
             await _require_as_before(run)
@@ -223,7 +237,7 @@ async def _rehearse_steps(
                 rollback=[step["text"] for step in journalled if step["phase"] == ROLLBACK],
                 rollback_seconds=math.ceil(sum(seconds_of_steps(record.journal, ROLLBACK).values())),
             )
-            return _Success(rehearsed, seconds_of_steps(record.journal, APPLY))
+            return _Success(rehearsed, seconds_of_steps(record.journal, APPLY), of_operator)
     if not journalled:
         return _StepFailure(0, "Take the snapshot." if has_begun else "Mirror the cluster.", findings)
     last = journalled[-1]
