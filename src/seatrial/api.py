@@ -64,6 +64,11 @@ class Report:
     findings: tuple[Finding, ...]
     _whole: model.Report = field(repr=False)
 
+    @property
+    def releases(self) -> list[dict[str, Any]]:
+        """What the installer did to each release, as the JSON has it. It is empty where none was run."""
+        return list(self._whole.extra.get("releases", []))
+
     def fails(self, fail_on: Literal["error", "unverified", "warning", "info", "never"] = "error") -> bool:
         """Whether the command would exit 1 with this `--fail-on`."""
         return self._whole.fails(model.Gate(fail_on))

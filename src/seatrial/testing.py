@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import os
+import tempfile
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +16,15 @@ from seatrial.kube.discovery import kinds_at
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.model.document import Json, ObjectRef, split_api_version
 from seatrial.model.errors import SeatrialError
+from seatrial.model.source import ChartValues, parse_release, parse_source
 from seatrial.sandbox.binaries import find_binaries, parse_minor
 from seatrial.sandbox.control_plane import EVERY_API, control_plane
+from seatrial.sources.helm import fetch_chart
+from seatrial.sources.helm_cli import HelmCommand
 from seatrial.sources.release import load_release
 
 Result = TypeVar("Result")
+_File = str | os.PathLike[str]
 
 # No controller runs here to make a namespace's service account, and a test need not make the namespace.
 _FLAGS = (*EVERY_API, "--disable-admission-plugins=NamespaceLifecycle,ServiceAccount")
@@ -35,6 +41,25 @@ class Sandbox:
     def install(self, source: str | os.PathLike[str]) -> None:
         """Applies the CRDs of a source over any that are there, and waits until the server acts on them."""
         _run(self._loop, self._install(os.fspath(source)))
+
+    def helm_upgrade(self, release: str, chart: _File, values: Sequence[_File] = (), set: Sequence[str] = ()) -> None:
+        """Installs or upgrades the release NAMESPACE/NAME with your own Helm. No pod runs, so its hooks are skipped."""
+        given = ChartValues(tuple(map(os.fspath, values)), tuple(set))
+        with tempfile.TemporaryDirectory(prefix="seatrial-chart-") as scratch:
+            path = fetch_chart(parse_source(f"helm:{os.fspath(chart)}"), Path(scratch))
+            self._helm(HelmCommand("upgrade", ["--install", "--create-namespace"], (), path, given), release)
+
+    def helm_rollback(self, release: str) -> None:
+        """Takes the release NAMESPACE/NAME back to its previous revision."""
+        self._helm(HelmCommand("rollback"), release)
+
+    def _helm(self, command: HelmCommand, release: str) -> None:
+        namespace, name = parse_release(release)
+        flags = [*command.flags, "--no-hooks", f"--namespace={namespace}"]
+        env = {"KUBECACHEDIR": str(self.kubeconfig.parent / "cache")}
+        _run(
+            self._loop, replace(command, flags=flags, arguments=[name], target=self._client.target, env=env).run_async()
+        )
 
     def apply(self, manifest: Json) -> Json:
         """Server-side apply. Returns the object as the server has it."""

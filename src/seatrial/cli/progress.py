@@ -11,6 +11,8 @@ from seatrial.model.progress import Progress
 from seatrial.output.escaping import terminal
 
 _LOG_INTERVAL = 10
+# A log that has been silent for this many seconds names the stage that begins.
+_LONGEST_SILENCE = 30
 
 
 @contextlib.contextmanager
@@ -43,12 +45,12 @@ async def answer(progress: Progress, question: str) -> bool:
 
 class _Log(Progress):
     def __init__(self) -> None:
-        self._logged = 0.0
+        self._logged, self._spoke = 0.0, time.monotonic()
         self._begin("", None, "objects")
 
     def stage(self, title: str, total: int | None = None, unit: str = "objects") -> None:
         self._begin(title, total, unit)
-        if unit == "bytes":
+        if unit == "bytes" or time.monotonic() - self._spoke > _LONGEST_SILENCE:
             self.note(title)
 
     def advance(self, amount: int = 1) -> None:
@@ -58,6 +60,7 @@ class _Log(Progress):
             self.note(f"{self._title}: {self._figures()}")
 
     def note(self, text: str) -> None:
+        self._spoke = time.monotonic()
         click.echo(terminal(text), err=True)
 
     def _begin(self, title: str, total: int | None, unit: str) -> None:

@@ -47,6 +47,8 @@ class InstallPlan(PlanModel):
     installed: str | None = None
     # False keeps the installed release's values, under those of the Upgrade file. Format 1 does not say.
     reset_values: bool | None = None
+    # The version of the Helm that rendered the chart, and that the upgrade was rehearsed with.
+    helm: str | None = None
     timeout: str = "5m"
     # Of both releases.
     workloads: list[StoredRef] = []

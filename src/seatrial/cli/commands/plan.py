@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from seatrial.cli.options import FILE, cluster_options
+from seatrial.cli.release_option import release_name_option
 from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.cli.upgrade_options import asker, refuse_namespace
 from seatrial.model.cluster_options import ClusterOptions
@@ -13,6 +14,7 @@ from seatrial.model.cluster_options import ClusterOptions
 @click.option(
     "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="PLAN", help="Where to write it."
 )
+@release_name_option
 @click.option("--conversion-webhook", metavar="URL", help="In the sandbox, convert through this webhook.")
 @click.option("--conversion-webhook-ca", type=FILE, metavar="FILE", help="The authority of its certificate.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before an operator is started.")
@@ -21,6 +23,7 @@ from seatrial.model.cluster_options import ClusterOptions
 def plan(
     upgrade: Path,
     out: Path,
+    release: tuple[str, str] | None,
     conversion_webhook: str | None,
     conversion_webhook_ca: Path | None,
     yes: bool,
@@ -39,12 +42,15 @@ def plan(
     from seatrial.sandbox.webhook_proxy import Webhook
     from seatrial.upgrade.formats.upgrade_file import UpgradeFile
     from seatrial.upgrade.planner import PlanOptions, make_plan
+    from seatrial.upgrade.planning.helm_release import with_release
     from seatrial.upgrade.reports import plan_report
 
     refuse_namespace(cluster)
     if not out.absolute().parent.is_dir() or out.resolve() == upgrade.resolve():
         raise click.UsageError(f"--out: {out} is the Upgrade file itself, or its folder does not exist")
     upgrade_file = UpgradeFile.load(upgrade)
+    if release:
+        upgrade_file = with_release(upgrade_file, *release)
     webhook = Webhook(conversion_webhook, conversion_webhook_ca) if conversion_webhook else None
     with drawn_progress() as progress:
         options = PlanOptions(cluster, out, asker(yes, progress, "Go ahead?"), reporting.settings, webhook)

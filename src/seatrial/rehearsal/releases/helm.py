@@ -73,7 +73,7 @@ class HelmRunner(SandboxInstaller):
         assert attempt.error and self.old_chart
         old = self.release.old
         if not await self.unserved(old.manifests):
-            message = f"The old release was put into the sandbox without Helm, which refuses it: {attempt.error.cause}"
+            message = f"The old release was put into the sandbox without Helm, which refuses it: {attempt.cause}"
             self._report(UNVERIFIED, message, variant="old release")
         for document in old.manifests:
             reply = await self.store.create(self._marked(document.data), "helm")
@@ -133,6 +133,7 @@ class HelmRunner(SandboxInstaller):
             await self._read(chart, new, attempt.record)
             release.is_rendered = True
         await self._explain(attempt, chart)
+        await self.require_namespaces()
         failed = attempt.error or any(one.severity is Severity.ERROR for one in self.findings)
         release.upgrades = not failed
         self._has_new_record = attempt.record is not None
@@ -155,7 +156,7 @@ class HelmRunner(SandboxInstaller):
             self.findings += rollback_findings(refusals)
             if not refusals:
                 fix = "To go back, run `helm upgrade` with the old chart and its values."
-                self._report(ROLLBACK_BLOCKED, f"`helm rollback` fails: {attempt.error.cause}", fix)
+                self._report(ROLLBACK_BLOCKED, f"`helm rollback` fails: {attempt.cause}", fix)
 
     async def uninstall(self) -> None:
         release = self.release
@@ -164,7 +165,7 @@ class HelmRunner(SandboxInstaller):
         release.upgrades, release.is_rendered = attempt.error is None, True
         release.deleted += await attempt.deleted([*release.old.hooks, *release.old.manifests])
         if attempt.error:
-            self._report(UPGRADE_FAILS, f"`helm uninstall` fails: {attempt.error.cause}")
+            self._report(UPGRADE_FAILS, f"`helm uninstall` fails: {attempt.cause}")
 
     async def _apply_crds_folder(self, chart: LocalChart, side: ReleaseContents, policy: CrdPolicy) -> None:
         """Helm would do this itself at an install, but then sleeps for seconds. Flux does it by itself too."""
@@ -286,7 +287,7 @@ class HelmRunner(SandboxInstaller):
                 return
         elif attempt.names_unserved_kind and any("unserved" in one.variant for one in self.findings):
             return
-        message = f"`helm {attempt.verb}` fails: {attempt.error.cause}"
+        message = f"`helm {attempt.verb}` fails: {attempt.cause}"
         is_uncertain = not self.release.is_rendered and (lookups or "error calling lookup" in attempt.error.stderr)
         if is_uncertain and self.cluster is None:
             self.findings = [one for one in self.findings if one.variant != f"{self.release} lookup"]

@@ -20,6 +20,7 @@ from seatrial.sources.helm_cli import HelmCommand, HelmError, helm_version
 _WRITES = ("create", "update", "patch")
 # Helm holds itself back for a shared server, and this one has no other user.
 _UNTHROTTLED = {"HELM_QPS": "1000", "HELM_BURST_LIMIT": "1000"}
+_FAILED = "UPGRADE FAILED: INSTALLATION FAILED: "
 _Key = tuple[str, str, str, str]
 
 
@@ -34,6 +35,11 @@ class Attempt:
     events: list[AuditEvent] = field(repr=False)
     # This is the revision that it wrote. Helm writes none if it fails before it changes anything.
     record: Json | None = field(default=None, repr=False)
+
+    @property
+    def cause(self) -> str:
+        """Says why Helm failed, and quotes no value."""
+        return self.error.cause.split("FAILED: ", 1)[-1] if self.error else ""
 
     @property
     def names_unserved_kind(self) -> bool:
@@ -185,6 +191,7 @@ class SandboxHelm:
         # Each call gets a discovery cache of its own, since the APIs change from one call to the next.
         env = {**command.env, **_UNTHROTTLED, "KUBECACHEDIR": str(sandbox.plane.folder / sandbox.unique_name())}
         flags = [*command.flags, f"--namespace={self.namespace}"]
+        command = replace(command, public=[*command.public, _FAILED])
         mark = sandbox.audit.mark()
         async with completing_hooks(self.store):
             try:

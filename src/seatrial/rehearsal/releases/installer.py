@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from seatrial.model import crd as crds
 from seatrial.model.crd import Crd, CrdDelivery
-from seatrial.model.document import Document, group_and_kind, is_built_in
+from seatrial.model.document import Document, ObjectRef, group_and_kind, is_built_in
 from seatrial.model.findings import Finding
 from seatrial.rehearsal.observer import ReleaseRun, RunContext
 from seatrial.rehearsal.releases.live import LiveCluster
-from seatrial.rehearsal.releases.refusals import Refusal, assumed_finding, unserved_finding
+from seatrial.rehearsal.releases.refusals import Refusal, assumed_finding, namespace_finding, unserved_finding
 from seatrial.rehearsal.releases.store import Store
 
 
@@ -32,6 +32,22 @@ class SandboxInstaller:
 
     async def uninstall(self) -> None:
         raise NotImplementedError
+
+    async def require_namespaces(self) -> None:
+        """The sandbox takes an object in any namespace, and the cluster does not."""
+        if self.cluster is None:
+            return
+        sides = (side for one in self.run.releases for side in (one.old, one.new))
+        shipped = {ObjectRef.of(one.data) for side in sides for one in side.manifests}
+        known = {ref.name for ref in shipped if ref.kind == "Namespace"}
+        known |= {ObjectRef.of(one.data).namespace for one in self.release.old.manifests}
+        # A first install is given --create-namespace.
+        known |= {None, self.release.namespace}
+        for document in self.release.new.manifests:
+            namespace = ObjectRef.of(document.data).namespace
+            if namespace and namespace not in known and await self.cluster.lacks_namespace(namespace):
+                self.findings.append(namespace_finding(document))
+            known.add(namespace)
 
     async def unserved(self, documents: Iterable[Document]) -> list[Document]:
         served: dict[tuple[str, str], bool] = {}

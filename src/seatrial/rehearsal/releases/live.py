@@ -70,6 +70,9 @@ class LiveCluster:
             await for_each((ref for ref in wanted if (ref.kind == crds.KIND) == is_crd), copy)
         return found
 
+    async def lacks_namespace(self, name: str) -> bool:
+        return (await self.client.request("GET", Resource("", "v1", "namespaces").path(name=name))).status == 404
+
     async def copy_read(self, store: Store, events: Iterable[AuditEvent]) -> bool:
         """Copies what Helm looked for in the sandbox. Returns whether the cluster had any of it."""
         refs = []

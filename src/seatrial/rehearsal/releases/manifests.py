@@ -43,6 +43,7 @@ class ManifestApplier(SandboxInstaller):
             # An object that stays at a version which its CRD drops has a finding among the objects.
             if identity(ref)[:2] not in of_refused and (ref not in was_unserved or not self._has_crd(ref)):
                 self.findings.append(unserved_finding(document, False, self.run.kube_version))
+        await self.require_namespaces()
         release.upgrades = not any(one.severity is Severity.ERROR for one in self.findings)
         release.deleted += await self._prune(release.old.manifests, new.manifests, install)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from seatrial.kube import server_errors
 from seatrial.kube.causes import Cause, PublicText, causes, is_conversion_failure
-from seatrial.kube.objects import is_secret
 from seatrial.kube.response import Response
 from seatrial.model import crd as crds
 from seatrial.model.document import Document, Json, ObjectRef, as_dict, is_built_in, release_of
@@ -49,8 +48,8 @@ class Refusal:
             return [Cause(one.path, server_errors.conflict_without_time(one.text)) for one in found]
         if not is_built_in(data["apiVersion"]):
             return causes(self.reply, data, PublicText([]))
-        # The fields of a Secret hold nothing public. Elsewhere the server's own words matter more.
-        private = data if is_secret(self.ref) else None
+        # A CRD's descriptions would hide every word.
+        private = None if data["kind"] == crds.KIND else data
         found = [field for one in causes(self.reply, data, None) for field in self._fields_of(one)]
         return [Cause(one.path, helm_cause(one.text, None, ChartValues(), rendered=private)) for one in found]
 
@@ -170,6 +169,14 @@ def unserved_finding(document: Document, is_installed: bool, version: str) -> Fi
         message = f"The cluster does not serve {kind} at {api_version} when the upgrade starts, so it fails."
         fix = "Apply its CRD before you upgrade, or turn the object off in the chart's values."
     return about(UPGRADE_FAILS, document, message, fix, variant=f"unserved {api_version}")
+
+
+def namespace_finding(document: Document) -> Finding:
+    namespace = str(ObjectRef.of(document.data).namespace)
+    message = f"The cluster has no namespace {namespace}, so the upgrade fails."
+    return about(
+        UPGRADE_FAILS, document, message, f"Before you upgrade: kubectl create namespace {shlex.quote(namespace)}"
+    )
 
 
 def assumed_finding(document: Document) -> Finding:

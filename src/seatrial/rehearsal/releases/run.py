@@ -166,15 +166,11 @@ class Run:
         return {name: crd for name, crd in found.items() if any(fnmatchcase(crd.group, one) for one in groups)}
 
     def _each(self, releases: Sequence[ReleaseRun], doing: str) -> Iterator[ReleaseRun]:
-        progress = self.context.progress
-        if len(releases) > 1:
-            progress.stage(f"{doing} the releases in the sandbox", len(releases), "releases")
-        else:
-            progress.stage(f"{doing} {releases[0].name} in the sandbox")
-        for release in releases:
+        for number, release in enumerate(releases, 1):
             if id(release) not in self._broken:
+                count = f" ({number} of {len(releases)})" if len(releases) > 1 else ""
+                self.context.progress.stage(f"{doing} {release.name} in the sandbox{count}")
                 yield release
-            progress.advance(len(releases) > 1)
 
     @contextlib.asynccontextmanager
     async def _step(self, release: ReleaseRun) -> AsyncIterator[None]:

@@ -1,7 +1,7 @@
 """The Helm release that an upgrade starts from: which it is, where it is, and what becomes of its values."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from seatrial.installers.pinned_inputs import PinnedInputs, values_of
@@ -21,7 +21,7 @@ from seatrial.model.rules.upgrade import HELM_VALUES_DROPPED, HELM_VALUES_KEPT
 from seatrial.model.text import join_names
 from seatrial.upgrade.formats.upgrade_file import UpgradeFile
 
-_NAME_IT = "set operator.namespace and operator.release"
+_NAME_IT = "set operator.namespace and operator.release, or give --release"
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,12 @@ class InstalledRelease:
     @property
     def has_workload(self) -> bool:
         return any(data["kind"] in WORKLOAD_KINDS for data in self.contents.manifests)
+
+
+def with_release(request: UpgradeFile, namespace: str, release: str) -> UpgradeFile:
+    """`--release` goes before the names in the Upgrade file."""
+    operator = request.spec.operator.model_copy(update={"namespace": namespace, "release": release})
+    return replace(request, spec=request.spec.model_copy(update={"operator": operator}))
 
 
 async def find_installed(client: Client, request: UpgradeFile, chart: str) -> InstalledRelease | None:

@@ -34,16 +34,7 @@ from seatrial.upgrade.objects.converter import Converter
 DESTRUCTIVE_RULES = frozenset(
     rule.name for rule in (LOSES_FIELD, CONVERSION_FAILED, DELETES_DATA, crd_rules.HELM_DELETES_CRD)
 )
-_HANDLED_BY_STEPS = frozenset(
-    rule.name
-    for rule in (
-        crd_rules.ROLLBACK_BLOCKED,
-        crd_rules.STORAGE_VERSION_CHANGED,
-        crd_rules.HELM_DELETES_CRD,
-        crd_rules.HELM_SKIPS_CRD,
-        crd_rules.HELM_CANNOT_ADOPT_CRD,
-    )
-)
+_HANDLED_BY_STEPS = frozenset(rule.name for rule in (crd_rules.ROLLBACK_BLOCKED, crd_rules.STORAGE_VERSION_CHANGED))
 
 
 @dataclass(frozen=True)
@@ -65,8 +56,8 @@ async def check_hop(
 ) -> CheckResult:
     """There is a chain for each CRD of `state`."""
     crds = {name: _with_trimmed_versions(crd, new.crds.get(name)) for name, crd in state.crds.items()}
-    # The plan's steps install the CRDs, so what Helm would do with them does not count.
-    change = ReleaseChange(Release("the cluster", crds), replace(new, is_chart=False, applies_on_server=True))
+    # The plan's steps install the CRDs, so no installer is run here.
+    change = ReleaseChange(Release("the cluster", crds), replace(new, applies_on_server=True))
     scenario = Scenario(ClusterState(crds, _MigratedManagers(state.objects), state.version), [change])
     conversion = _rules_to_check_by(chains, crds, new.crds, rules)
     options = RehearsalOptions(webhook=webhook, conversion=conversion, converts_stored=True)

@@ -104,7 +104,7 @@ async def read_inputs(
         if installed and release.chart:
             require_same_purpose(request, installed, release)
             findings += crds_of_other_releases(installed, crds, release)
-        await planner.add(release)
+        await planner.add(release, crds)
 
     progress.stage("Reading the objects")
     objects = ObjectSpool(scratch / "objects", client.target.name)

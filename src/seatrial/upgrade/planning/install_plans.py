@@ -1,18 +1,19 @@
 """Works out how each release's operator gets into the cluster, and what that deletes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from seatrial.installers.deletes import KEEP_POLICY, finding_about, has_keep_policy, holds_data, without
-from seatrial.installers.helm import UPGRADE_EVENTS, HelmCli
+from seatrial.installers.helm import UPGRADE_EVENTS
 from seatrial.installers.workloads import WORKLOAD_KINDS, images_of
 from seatrial.kube.helm_releases import ReleaseManifests, fingerprint
 from seatrial.kube.objects import ObjectClient, ref_of, with_namespaces
 from seatrial.kube.owners import OwnerIndex
 from seatrial.model import crd as crds
-from seatrial.model.document import Json, ObjectRef, as_dict
+from seatrial.model.crd import Crd
+from seatrial.model.document import Json, ObjectRef, as_dict, is_built_in
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.install_plan import InstallPlan, digest_of_images
 from seatrial.model.progress import Progress
@@ -20,10 +21,11 @@ from seatrial.model.release import Release
 from seatrial.model.rules.crds import HELM_DELETES_CRD
 from seatrial.model.rules.upgrade import DATA_KEPT, DELETES_DATA
 from seatrial.model.source import SourceOptions
-from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.model.text import join_names
+from seatrial.sources.helm_cli import helm_version
 from seatrial.upgrade.formats.upgrade_file import UpgradeFile
 from seatrial.upgrade.planning.helm_release import InstalledRelease
+from seatrial.upgrade.planning.release_run import by_helm, by_manifests, rehearse_releases
 
 InstallerKind = Literal["helm", "manifests", "gitops", "hand"]
 _PRUNE_OPT_OUTS = {"kustomize.toolkit.fluxcd.io/prune": "disabled", "argocd.argoproj.io/sync-options": "Prune=false"}
@@ -54,13 +56,14 @@ class InstallPlanner:
         self.findings: list[Finding] = []
         self.unverified: list[str] = []
 
-    async def add(self, release: Release) -> None:
+    async def add(self, release: Release, crds: Mapping[str, Crd]) -> None:
+        """`crds` are those that the cluster has today."""
         by, after, plan = await self._choose_installer(release), _contents_of(release), None
         if by:
             plan = await self._plan_writes(by, release, after)
-            # Helm can say what it would do only for the first hop, which starts from the cluster as it is.
-            if by == "helm" and not self.plans and (answer := await self._dry_run(plan, release)):
-                after, plan = answer, await self._plan_writes(by, release, answer)
+            # Only the first hop starts from the cluster as it is.
+            if not self.plans and (rendered := await self._rehearse(by, release, crds)):
+                after, plan = rendered, await self._plan_writes(by, release, rendered)
             plan = await self._with_deletes(plan, release, after)
         self.plans.append(plan)
         self._before = after
@@ -126,6 +129,7 @@ class InstallPlanner:
             storage_namespace=installed.storage_namespace if installed and is_stored_apart else None,
             installed=fingerprint(installed.record) if installed else None,
             reset_values=spec.reset_values if by == "helm" else None,
+            helm=helm_version() if release.chart else None,
             timeout=spec.timeout or ("30m" if by == "gitops" else "5m"),
             workloads=named,
             writes=writes,
@@ -137,15 +141,22 @@ class InstallPlanner:
             templated=release.templated_crds if by in ("helm", "gitops") else [],
         )
 
-    async def _dry_run(self, plan: InstallPlan, release: Release) -> ReleaseManifests | None:
-        """Helm may refuse for now, such as when the chart needs a CRD that an earlier step brings."""
-        assert release.chart
-        try:
-            return await HelmCli(self._resources.client.target, plan).dry_run(release.chart)
-        except UpgradeStoppedError as error:
-            self._progress.note(f"In a dry run, {error}")
-            self.unverified.append("whether Helm takes the upgrade, and what it deletes, since its dry run fails today")
+    async def _rehearse(self, by: InstallerKind, release: Release, crds: Mapping[str, Crd]) -> ReleaseManifests | None:
+        """Returns what the real Helm renders. It may refuse for now, as when it needs what an earlier step brings."""
+        installed = self._installed
+        is_by_helm = by in ("helm", "gitops") and installed and installed.storage_namespace == installed.namespace
+        if installed and is_by_helm and release.chart:
+            release = by_helm(installed, release, is_flux=by == "gitops")
+        elif by == "manifests" and any(is_built_in(data["apiVersion"]) for data in release.manifests):
+            release = by_manifests(release, self._namespace)
+        else:
             return None
+        cluster, version = self._resources.client.target, self._options.kube_version
+        rehearsed = await rehearse_releases(cluster, version, crds, [release], self._progress)
+        self.findings += rehearsed.findings
+        if is_by_helm and not rehearsed.contents[0]:
+            self.unverified.append("whether Helm takes the upgrade, and what it deletes, since it refuses it today")
+        return rehearsed.contents[0]
 
     async def _with_deletes(self, plan: InstallPlan, release: Release, after: ReleaseManifests) -> InstallPlan:
         before = await self._refs(self._before.manifests, release)
