@@ -84,7 +84,7 @@ def _with_doubts(deployable: Deployable, application: Json) -> Deployable:
         remedy = REMEDY if UNKNOWN in places else ""
         return replace(failed, destination=deployable.destination, policy=deployable.policy, remedy=remedy)
     if UNKNOWN in settings:
-        missing = MissingValues("its values depend on clusters that are not in the repository")
+        missing = MissingValues("its values depend on clusters that are not in the repository", remedy=REMEDY)
         return replace(deployable, missing_values=(*deployable.missing_values, missing), remedy=REMEDY)
     return deployable
 

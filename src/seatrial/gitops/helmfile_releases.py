@@ -19,6 +19,7 @@ from seatrial.gitops.deployable import (
     list_at,
     text_at,
     unrenderable,
+    variables_remedy,
 )
 from seatrial.gitops.folders import in_repository, overlay, plain_files
 from seatrial.gitops.helmfile_cli import UNKNOWN, State
@@ -28,18 +29,20 @@ from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Json, Location, as_dict
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import FieldPath, format_path, value_at
+from seatrial.model.release import CrdPolicy
 from seatrial.model.text import join_names
 from seatrial.sources.files import CHART
 
 DEFAULT = "default"
-# A release that leaves a helmfile stays in the cluster. Only `installed: false` removes it.
-_POLICY = SyncPolicy(tool="helmfile", runs_helm=True, cascades=False)
+_SECRETS_REMEDY = "If no secret switches a CRD or an object on or off, accept this with an exception."
+_BY_HAND = "Review what they do in this upgrade, and accept this with an exception."
 # With these, helmfile changes what the chart renders.
 _CHANGES_THE_CHART = (
     *("jsonPatches", "strategicMergePatches", "transformers"),
     *("dependencies", "forceNamespace", "postRenderer"),
 )
 _SYNC_EVENTS = frozenset({"prepare", "prepare-off", "preapply", "presync", "postsync"})
+_CRDS_FOLDER = {None: CrdDelivery.CRDS_FOLDER, CrdPolicy.SKIP: None, CrdPolicy.REPLACE: CrdDelivery.UNKNOWN}
 _IN_GIT = re.compile(r"git::(?P<url>.+)@(?P<folder>[^@?:]*)(?:\?ref=(?P<revision>[^&]*).*)?")
 _VARIABLE = re.compile(r'\b(?:env|requiredEnv) +"(\w+)"')
 
@@ -75,24 +78,26 @@ class HelmfileRelease:
         """`embedded` is the release with values in place of their files. `files` are all that were read for it."""
         if self.spec.get("installed") is False:
             removed = plain_files(self.repository.snapshot, self._name, self._where, [])
-            return replace(removed, destination=self._destination, policy=replace(_POLICY, runs_helm=False))
+            return replace(removed, destination=self._destination, policy=replace(self._policy, runs_helm=False))
         values = [*list_at(embedded, "values"), *map(_without_encryption, list_at(embedded, "secrets"))]
-        found = self._chart(self._settings(values))
-        missing = (*self._missing_values(values), *self._missing_variables(files))
-        found = replace(found, destination=self._destination, missing_values=missing)
-        if not (left_out := self._left_out()):
-            return found
+        chart = self._chart(self._settings(values))
+        given = as_dict(self.state.data.get("helmDefaults")) | self.spec
+        changes = {key: given[key] for key in _CHANGES_THE_CHART if given.get(key)}
         return replace(
-            found,
-            fingerprint=fingerprint(found.fingerprint, left_out),
-            render=lambda served: _as_incomplete(found.render(served), list(left_out)),
-            syncs_repository=False,
-            remedy="Check that by hand, and accept this with an exception. Or use --render 'helmfile template'.",
+            chart,
+            fingerprint=fingerprint(chart.fingerprint, changes, self._hooks),
+            render=lambda served: _without_changes(chart.render(served), list(changes)),
+            destination=self._destination,
+            missing_values=(*self._missing_values(values), *self._missing_variables(files)),
+            # A hook may apply any manifest of the repository.
+            syncs_repository=chart.syncs_repository and not self._hooks,
+            caveat="its hooks were not run" if self._hooks else "",
+            remedy=_BY_HAND if changes or self._hooks else "",
         )
 
     def unrenderable(self, cause: str, inputs: object) -> Deployable:
         return replace(
-            unrenderable(self._name, self._where, cause, inputs), destination=self._destination, policy=_POLICY
+            unrenderable(self._name, self._where, cause, inputs), destination=self._destination, policy=self._policy
         )
 
     @property
@@ -110,6 +115,24 @@ class HelmfileRelease:
         if self.environment != DEFAULT:
             return text_at(self.spec, "kubeContext") or self.environment
         return text_at(self.spec, "kubeContext") or text_at(self.state.data, "helmDefaults", "kubeContext")
+
+    @property
+    def _hooks(self) -> list[Any]:
+        hooks = list_at(self.spec, "hooks")
+        return [one for one in hooks if _SYNC_EVENTS.intersection(map(str, list_at(one, "events")))]
+
+    @property
+    def _crds(self) -> CrdPolicy | None:
+        """Says what becomes of the chart's crds/ folder. Helm never upgrades it, so many a hook does."""
+        if "crd" in str(self._hooks).lower():
+            return CrdPolicy.REPLACE
+        return CrdPolicy.SKIP if value_at(self.state.data, ("helmDefaults", "skipCRDs")) else None
+
+    @property
+    def _policy(self) -> SyncPolicy:
+        """A release that leaves a helmfile stays in the cluster. Only `installed: false` removes it."""
+        identity = (("name", self._name),)
+        return SyncPolicy("helmfile", runs_helm=True, identity=identity, crds=(self._crds, self._crds), cascades=False)
 
     @property
     def _where(self) -> Location:
@@ -131,7 +154,7 @@ class HelmfileRelease:
         if git := _IN_GIT.fullmatch(chart):
             in_folder: Callable[[Snapshot], Deployable] = partial(self._in_folder, join(".", git["folder"]), settings)
             found = in_repository(remotes, name, where, git["url"], git["revision"] or "", in_folder, (chart, settings))
-            return replace(found, policy=_POLICY)
+            return replace(found, policy=self._policy)
         if listed := self.repositories.get(alias):
             scheme = "oci://" if listed.get("oci") and "://" not in text_at(listed, "url") else ""
             chart = f"{scheme}{text_at(listed, 'url').rstrip('/')}/{rest}"
@@ -141,14 +164,14 @@ class HelmfileRelease:
             raise SeatrialError(f"its chart, {chart}, is in no folder and in no repository that the helmfile lists")
         if tagged := re.fullmatch(r"(oci://.+/[^/:@]+)[:@]([^/]+)", chart):
             chart, version = tagged[1], tagged[2].rpartition("@")[2]
-        return replace(published_chart(remotes, name, where, chart, version, settings), policy=_POLICY)
+        return replace(published_chart(remotes, name, where, chart, version, settings), policy=self._policy)
 
     def _in_folder(self, folder: str, settings: HelmSettings, snapshot: Snapshot) -> Deployable:
         """helmfile makes a chart of an overlay, or of a folder of manifests."""
         remotes, name, where = self.repository.remotes, self._name, self._where
         if join(folder, CHART) in snapshot.files:
-            return replace(local_chart(snapshot, remotes, name, where, folder, settings), policy=_POLICY)
-        return replace(overlay(snapshot, remotes, name, where, folder), policy=replace(_POLICY, runs_helm=False))
+            return replace(local_chart(snapshot, remotes, name, where, folder, settings), policy=self._policy)
+        return replace(overlay(snapshot, remotes, name, where, folder), policy=replace(self._policy, runs_helm=False))
 
     def _settings(self, values: list[Any]) -> HelmSettings:
         files = [one for one in list_at(self.spec, "set") if text_at(one, "file")]
@@ -160,7 +183,7 @@ class HelmfileRelease:
             (*(orjson.dumps(one, option=orjson.OPT_SORT_KEYS) for one in values if one), *from_files),
             tuple(_assignments(list_at(self.spec, "set"))),
             tuple(_assignments(list_at(self.spec, "setString"))),
-            crds_folder=None if value_at(self.state.data, ("helmDefaults", "skipCRDs")) else CrdDelivery.CRDS_FOLDER,
+            crds_folder=_CRDS_FOLDER[self._crds],
             templates=CrdDelivery.TEMPLATE,
             kube_version=self.repository.kube_version,
         )
@@ -171,9 +194,13 @@ class HelmfileRelease:
         paths += [text_at(one, "name") for one in given if UNKNOWN in str(one) or "ref+" in str(one)]
         paths += [text_at(one, "name") for one in list_at(self.spec, "env")]
         for file in self.absent_secrets:
-            yield MissingValues(f"it was rendered without the secrets of {file}, which is not in the repository")
+            yield MissingValues(
+                f"it was rendered without the secrets of {file}, which is not in the repository", "", _SECRETS_REMEDY
+            )
         for path in paths:
-            yield MissingValues(f"it was rendered without {path}, which comes from a secret or a variable", path)
+            yield MissingValues(
+                f"it was rendered without {path}, which comes from a secret or a variable", path, _SECRETS_REMEDY
+            )
 
     def _missing_variables(self, files: frozenset[str]) -> Iterator[MissingValues]:
         """A variable that is not set can switch anything, and leaves no trace in the values."""
@@ -181,20 +208,18 @@ class HelmfileRelease:
         texts = (self.repository.snapshot.read(file).decode(errors="replace") for file in files)
         names = {name for text in texts for name in _VARIABLE.findall(text)} - options.variables.keys()
         if names and not options.helmfile.allows_secrets:
-            yield MissingValues(f"it was rendered without {join_names(sorted(names))}, which `variables` can give")
-
-    def _left_out(self) -> dict[str, Any]:
-        """Returns what helmfile does to the release, and Seatrial does not."""
-        given = as_dict(self.state.data.get("helmDefaults")) | self.spec
-        hooks = [one for one in list_at(self.spec, "hooks") if _SYNC_EVENTS.intersection(list_at(one, "events"))]
-        found = {key: given.get(key) for key in _CHANGES_THE_CHART} | {"hooks": hooks}
-        return {key: value for key, value in found.items() if value}
+            yield MissingValues(
+                f"it was rendered without the variables {join_names(sorted(names))}", "", variables_remedy(names)
+            )
 
 
-def _as_incomplete(rendering: RenderResult, keys: list[str]) -> RenderResult:
-    patched = frozenset(one.data["kind"] for one, _ in rendering.documents if keys != ["hooks"])
-    kinds = None if "dependencies" in keys else patched
-    return replace(rendering, failure=f"Seatrial does not run its {join_names(keys)}", failed_kinds=kinds)
+def _without_changes(rendering: RenderResult, keys: list[str]) -> RenderResult:
+    """Helm alone would install something else than helmfile does, so it gets no chart to try."""
+    if not keys:
+        return rendering
+    kinds = None if "dependencies" in keys else frozenset(one.data["kind"] for one, _ in rendering.documents)
+    failure = rendering.failure or f"Seatrial does not apply its {join_names(keys)}"
+    return replace(rendering, failure=failure, failed_kinds=kinds, install=None)
 
 
 def _assignments(entries: list[Any]) -> Iterator[str]:

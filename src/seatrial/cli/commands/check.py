@@ -25,6 +25,7 @@ def _api_versions(_context: click.Context, _option: click.Parameter, given: tupl
 @click.argument("old", required=False)
 @click.argument("new", required=False)
 @click.option("--changed-since", metavar="REF", help="In place of OLD and NEW: find the upgrades in this repository.")
+@click.option("--render", metavar="COMMAND", help="With --changed-since: your own renderer, which prints manifests.")
 @click.option(
     "--resources", "-r", metavar="SOURCE", multiple=True, help="Your objects. [default: OLD, if it is a cluster]"
 )
@@ -55,6 +56,7 @@ def check(
     old: str | None,
     new: str | None,
     changed_since: str | None,
+    render: str | None,
     resources: tuple[str, ...],
     group_by: str | None,
     kube_version: str | None,
@@ -87,6 +89,8 @@ def check(
     from seatrial.sources.upgrade import is_chart_path
     from seatrial.validation.checked_object import Grouping
 
+    if render is not None and (changed_since is None or not render.strip()):
+        raise click.UsageError("--render needs --changed-since, and a command")
     if changed_since is not None and release:
         raise click.UsageError("--changed-since finds the releases and their names; give no --release")
     if secrets and not run_operator:
@@ -99,7 +103,7 @@ def check(
         reporting = reporting.of_base(changed_since)
     reading = reporting.reading(flags.options(cluster, kube_version))
     rules = None
-    reading = replace(reading, release=release, api_versions=api_versions)
+    reading = replace(reading, release=release, api_versions=api_versions, render_command=render or "")
     if conversion:
         from seatrial.conversion.rules import load_rules
 
