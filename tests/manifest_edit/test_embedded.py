@@ -6,8 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.manifest_edit.convertible import convertible
+from seatrial.model.change_summary import ChangeSummary
+from seatrial.model.crd import Crd
+from seatrial.model.document import Document, Location, ObjectRef, Origin
+from seatrial.model.findings import Report
+from seatrial.model.release import Release
+from seatrial.model.rules import rule_named
 from tests.manifest_edit.test_command import NEW, OLD, RULES
 from tests.support.command import in_process
+from tests.support.crds import INTEGER, obj, simple_crd
 from tests.support.gitops import Repository
 from tests.support.sources import write_files
 
@@ -129,3 +137,24 @@ def test_the_way_back_loses_no_value_and_asks_which_old_version():
         True,
     )
     assert on_disk(files) == files | {"one.yaml": NEW.replace("/v1", "/v1beta1") + "  host: a\n"}
+
+
+@pytest.mark.parametrize(("clusters", "paths"), [((), "apps sync"), (("staging",), "apps/big.yaml sync/apps.yaml")])
+def test_only_what_drafted_rules_cure_is_said_to_convert_and_another_clusters_files_stay(clusters, paths):
+    def release(version):
+        crd = simple_crd(obj(size=INTEGER))
+        crd["spec"]["versions"][0]["name"] = version
+        return Release(version, {"widgets.example.com": Crd.read(Document(crd, Origin(Location("crd.yaml", 1))))})
+
+    def unserved(file):
+        subject = ObjectRef("example.com/v1alpha1", "Widget", "shop", "big")
+        return rule_named("object-unserved").finding("", object=subject, path=("apiVersion",), location=Location(file))
+
+    health = f"{SYNC}  healthChecks: [{{apiVersion: example.com/v1alpha1, kind: Widget, name: big}}]\n"
+    write_files({"apps/big.yaml": OLD, "apps/prod.yaml": OLD, "odd.yaml": f"{OLD}  odd: 1\n", "sync/apps.yaml": health})
+    reference = rule_named("reference-unserved").finding("", location=Location("sync/apps.yaml"))
+    findings = [unserved("apps/big.yaml"), reference, unserved("odd.yaml"), unserved("a rendered chart")]
+    report = Report(findings, change=ChangeSummary("abc", clusters=clusters))
+    found = convertible(report, release("v1alpha1"), release("v1"))["convert"]
+    assert found["findings"] == [one.id for one in findings[:2]]
+    assert found["commands"][1] == f"seatrial convert seatrial-rules.yaml {paths} --write"

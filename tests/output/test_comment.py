@@ -40,13 +40,15 @@ def test_the_comment_leads_with_the_verdict_and_sets_apart_what_convert_can_do()
     gone = rule_named("version-unserved").finding(
         "It is removed.", severity=Severity.WARNING, version="v1beta1", is_counted=True, hits=40
     )
-    by_hand = [replace(loss(f"x{number}"), rule="object-invalid", clusters=("prod",)) for number in range(3)]
+    by_hand = [
+        replace(loss(f"x{number}", line=number + 1), rule="object-invalid", clusters=("prod",)) for number in range(3)
+    ]
     convert = {"findings": [one.id for one in unserved], "commands": COMMANDS}
     report = bump([*unserved, *by_hand, gone], convert=convert, rollback={"blockedBy": ["widgets.example.com"]})
     blocks = shown("markdown", report).split("\n\n")
     assert blocks[0] == "**Do not merge: widgets 1.4.0 → 2.0.0 stops serving v1beta1** (clusters: prod)."
     assert (blocks[1], len(blocks[2].splitlines())) == ("**3 objects need a person.**", 3)
-    assert ("apps/shop.yaml:13 Widget shop/x2" in blocks[2], "shop/w" in blocks[2]) == (True, False)
+    assert ("apps/shop.yaml:3 Widget shop/x2" in blocks[2], "shop/w" in blocks[2]) == (True, False)
     assert blocks[3].startswith("**40 objects convert by themselves.**")
     assert blocks[4].splitlines()[1:-1] == COMMANDS
     assert blocks[5].startswith("**`git revert` will not undo this.**")
@@ -107,6 +109,16 @@ def test_findings_about_a_release_read_well_and_get_the_line_of_the_bump():
         validate_sarif(log)
         places = [result["locations"][0]["physicalLocation"] for result in log["runs"][0]["results"]]
         assert {place["artifactLocation"]["uri"] for place in places} == {file}
+
+
+def test_many_warnings_of_one_rule_are_one_entry_and_errors_never_are():
+    rule = rule_named("lookup-removed")
+    warnings = [rule.finding(f"No short name w{n}.", crd=f"w{n}.example.com", location=BUMP.location) for n in range(9)]
+    for output in ("text", "markdown", "github"):
+        page = shown(output, bump(warnings))
+        assert (page.count(rule.advice), "w2.example.com: No short name w2." in page) == (1, True)
+    errors = [replace(one, severity=Severity.ERROR) for one in warnings]
+    assert shown("markdown", bump(errors)).count("No short name") == 9
 
 
 @pytest.mark.parametrize("author", ["user", "author"], ids=["github", "gitlab"])

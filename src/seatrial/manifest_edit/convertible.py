@@ -15,6 +15,7 @@ from seatrial.model.paths import is_within
 from seatrial.model.progress import Progress
 from seatrial.model.release import Release
 from seatrial.model.rules import objects as rules_of_objects
+from seatrial.model.rules.releases import REFERENCE_UNSERVED
 from seatrial.schema.structural import StructuralSchema
 
 _RULES_FILE = "seatrial-rules.yaml"
@@ -38,15 +39,18 @@ def convertible(report: Report, old: Release, new: Release) -> Json:
         return {}
     files = sorted({file for file, _ in by_object})
     tried = {file: _tried(rules, [file]) for file in files}
-    cured = {
-        key: findings
-        for key, findings in by_object.items()
-        if (result := tried[key[0]]) and _is_cured(key[1], findings, result, new)
-    }
+    cured: dict[str, list[Finding]] = defaultdict(list)
+    for (file, subject), findings in by_object.items():
+        if (result := tried[file]) and _is_cured(subject, findings, result, new):
+            cured[file] += findings
     if not cured:
         return {}
-    paths = _paths(rules, sorted({file for file, _ in cured}), has_clusters=bool(report.change.clusters))
-    ids = [one.id for (file, _), own in cured.items() if _is_below(file, paths) for one in own]
+    for one in report.findings:
+        named = one.location.file if one.location and one.rule == REFERENCE_UNSERVED.name else None
+        if named and _is_editable(named) and _edits_references(_tried(rules, [named])):
+            cured[named].append(one)
+    paths = _paths(rules, sorted(cured), has_clusters=bool(report.change.clusters))
+    ids = [one.id for file, own in cured.items() if _is_below(file, paths) for one in own]
     commands = [
         f"seatrial convert --suggest --changed-since {report.change.base[:12]} > {_RULES_FILE}",
         shlex.join(["seatrial", "convert", _RULES_FILE, *paths, "--write"]),
@@ -66,6 +70,10 @@ def _tried(rules: Rules, paths: Sequence[str]) -> ConvertResult | None:
     except SeatrialError:
         return None
     return None if any(one.severity is Severity.ERROR for one in result.findings) else result
+
+
+def _edits_references(result: ConvertResult | None) -> bool:
+    return result is not None and not result.findings and any(edit.references for edit in result.edits)
 
 
 def _is_cured(subject: ObjectRef, findings: list[Finding], result: ConvertResult, new: Release) -> bool:

@@ -3,8 +3,8 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from seatrial.model.document import Location, ObjectRef
 from seatrial.model.findings import Finding, Report, Severity
@@ -12,7 +12,7 @@ from seatrial.model.paths import format_path, without_indexes
 from seatrial.model.rules.releases import VALUE_IGNORED
 from seatrial.model.text import join_names, pluralize
 
-_PLACES_LISTED, _LOG_LINES = 10, 5
+_PLACES_LISTED, _LOG_LINES, _MOST_ALIKE = 10, 5, 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Entry:
     places: list[Finding]
     # There is one for each thing that the cause does there, such as losing a value and breaking apply.
     effects: list[Finding]
+    # It folds findings of one rule whose messages differ, so each place gives its own.
+    lists_messages: bool = False
 
     @property
     def severity(self) -> Severity:
@@ -58,9 +60,9 @@ class Entry:
         crds = {place.crd for place in self.places}
         if crds == {None}:
             noun = "value" if first.rule == VALUE_IGNORED.name else "field"
-            return (
-                pluralize(len(paths), noun) if len(paths) > 1 else paths.pop() or pluralize(len(self.places), "place")
-            )
+            if len(paths) > 1:
+                return pluralize(len(paths), noun)
+            return paths.pop() or pluralize(len(self.places), "place")
         subject = pluralize(len(crds), "CRD") if len(crds) > 1 else f"{first.crd} {versions}".strip()
         if len(paths) > 1:
             return f"{pluralize(len(paths), 'field')} of {subject}"
@@ -69,6 +71,10 @@ class Entry:
     @property
     def witness_label(self) -> str:
         return "Witness of the first" if len(self.places) > 1 else "Witness"
+
+    def describe(self, place: Finding) -> str:
+        """Tells one place from the others, apart from its file."""
+        return ": ".join(filter(None, [subject_of(place), place.message if self.lists_messages else ""]))
 
     def as_text(self) -> str:
         """Returns the text for a format that shows each cause by itself."""
@@ -119,6 +125,12 @@ def annotated_entries(
     return shown, hidden
 
 
+def convertible_ids(report: Report) -> set[str]:
+    """Returns those of the findings that `convert` removes. There are none once exceptions cover all its objects."""
+    ids = set(report.extra.get("convert", {}).get("findings", ()))
+    return ids if ids and any(one.object and one.id in ids for one in report.findings) else set()
+
+
 def count_objects(findings: Iterable[Finding]) -> int:
     return len({(one.object, one.location and one.location.file) for one in findings if one.object})
 
@@ -163,7 +175,22 @@ def entries(findings: Iterable[Finding]) -> list[Entry]:
         is_field = first.object and (first.path or first.crd)
         cause = tuple((one.object, one.location, one.path) for one in places) if is_field else effect
         by_cause.setdefault(cause, Entry(places, [])).effects.append(first)
-    return sorted(by_cause.values(), key=_urgency)
+    return sorted(_folded(by_cause.values()), key=_urgency)
+
+
+def _folded(found: Iterable[Entry]) -> Iterator[Entry]:
+    """Joins the many warnings of one rule that have one next step, such as a lost short name for each CRD."""
+    alike: dict[Hashable, list[Entry]] = defaultdict(list)
+    for index, entry in enumerate(found):
+        first = entry.effects[0]
+        is_minor = first.severity is not Severity.ERROR and not (first.unverified or first.is_counted or first.witness)
+        alike[(label(first), first.fix) if is_minor and not (first.object or first.path) else index].append(entry)
+    for group in alike.values():
+        if len(group) <= _MOST_ALIKE:
+            yield from group
+            continue
+        places = [place for entry in group for place in entry.places]
+        yield Entry(places, [replace(places[0], message=f"{len(places):,} findings.")], lists_messages=True)
 
 
 def _urgency(entry: Entry) -> tuple[int, bool, bool, bool]:
@@ -174,7 +201,7 @@ def _urgency(entry: Entry) -> tuple[int, bool, bool, bool]:
 
 def places_of(entry: Entry, most: int | None) -> list[str]:
     """Returns a line for each of the first places, and one that counts the rest."""
-    lines = [f"{place.location or ''}  {subject_of(place)}".strip() for place in entry.places[:most]]
+    lines = [f"{place.location or ''}  {entry.describe(place)}".strip() for place in entry.places[:most]]
     if len(lines) < len(entry.places):
         lines.append(f"and {len(entry.places) - len(lines):,} more")
     return lines

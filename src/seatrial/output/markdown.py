@@ -13,7 +13,6 @@ from seatrial.output.entries import (
     result_word,
     sections,
     severity_counts,
-    subject_of,
     witness_of,
 )
 from seatrial.output.escaping import in_log, markdown, markdown_code
@@ -63,7 +62,7 @@ def _entry(entry: Entry, options: RenderOptions) -> Iterator[str]:
     shown = entry.places if options.verbose else entry.places[:PLACES_SHOWN]
     for place in shown:
         where = markdown_code(str(place.location)) if place.location else ""
-        subject = clipped(subject_of(place), options) if len(entry.places) > 1 else ""
+        subject = clipped(entry.describe(place), options) if len(entry.places) > 1 else ""
         if where or subject:
             yield f"  - {' '.join(filter(None, [where, subject]))}"
     if len(shown) < len(entry.places):

@@ -11,19 +11,20 @@ from seatrial.output.entries import (
     Entry,
     annotated_entries,
     closing_lines,
+    convertible_ids,
     count_objects,
     left_out,
     log_of,
-    subject_of,
 )
 from seatrial.output.escaping import markdown, markdown_code
 
 # A change that has no bump and no finding opens with these words, and starts no new comment.
 NOTHING_TO_SAY = "**No upgrade in this change, and no harm found.**"
-PLACES_SHOWN = 10
+PLACES_SHOWN, _CRDS_SHOWN = 10, 3
 # GitHub refuses a comment of more than 65,536 characters. The heading and the last lines get what is left.
 CLOSING_BYTES, _BODY_BYTES = 8_000, 45_000
 _LONGEST_TEXT = 1_000
+_COMMAND = re.compile(r"(?<!\S)`((?:seatrial|helm|kubectl) [^`|]*)`(?!`)")
 _VERDICTS = {"breaking": "Do not merge", "review": "Review before you merge", "compatible": "No harm found"}
 # The first of these rules that has an error ends the heading.
 _HARMS = {
@@ -69,10 +70,9 @@ def comment(report: Report, options: RenderOptions) -> list[str]:
     if report.verdict == "compatible" and not (options.verbose or report.fails(Gate(options.fail_on))):
         return [" ".join([opening, *limits])]
     room = Room(options)
-    ids = set(report.extra.get("convert", {}).get("findings", ()))
-    converting = list(_converting(report, [one for one in report.findings if one.id in ids]))
+    converting = list(_converting(report))
     room.takes("\n\n".join(converting))
-    causes, hidden = annotated_entries(report, options.verbose, without=ids)
+    causes, hidden = annotated_entries(report, options.verbose, without=convertible_ids(report))
     errors = [one for one in causes if one.severity is Severity.ERROR]
     doubts = [one for one in causes if one.severity is not Severity.ERROR and one.effects[0].unverified]
     others = [one for one in causes if one.severity is not Severity.ERROR and not one.effects[0].unverified]
@@ -98,10 +98,7 @@ def comment(report: Report, options: RenderOptions) -> list[str]:
     lines = [left_out(hidden), *(line for line in closing_lines(report) if not line.startswith("Not checked"))]
     listed = Room(options, CLOSING_BYTES).first_of([clipped(line, options) for line in lines if line])
     folded.append("\n".join(f"- {line}" for line in listed))
-    more = (
-        f"{pluralize(len(hidden) + len(notes), 'more entry', 'more entries')}, and what" if hidden or notes else "What"
-    )
-    return [*blocks, *limits, f"<details><summary>{more} was checked</summary>", *folded, "</details>"]
+    return [*blocks, *limits, "<details><summary>Notes, and what was checked</summary>", *folded, "</details>"]
 
 
 def _heading(report: Report, options: RenderOptions) -> str:
@@ -141,28 +138,42 @@ def _needs_a_person(errors: list[Entry]) -> str:
     return f"{pluralize(len(errors), 'problem needs', 'problems need')} a person"
 
 
-def _converting(report: Report, findings: list[Finding]) -> Iterator[str]:
-    if not findings:
+def _converting(report: Report) -> Iterator[str]:
+    if not (ids := convertible_ids(report)):
         return
-    counted = pluralize(count_objects(findings), "object converts by itself", "objects convert by themselves")
+    counted = pluralize(
+        count_objects(one for one in report.findings if one.id in ids),
+        "object converts by itself",
+        "objects convert by themselves",
+    )
     yield f"**{counted}.** Run this on the branch, and read the drafted rules and the diff before you commit:"
     script = "\n".join(report.extra["convert"]["commands"])
     fence = "`" * max([2, *map(len, re.findall("`+", script))]) + "`"
     yield f"{fence}sh\n{script}\n{fence}"
 
 
+def _with_commands(text: str, options: RenderOptions) -> str:
+    """Shows the commands in a next step as code."""
+    parts = _COMMAND.split(text if options.verbose else shorten(text, _LONGEST_TEXT))
+    return "".join(markdown_code(part) if index % 2 else markdown(part) for index, part in enumerate(parts))
+
+
 def _row(entry: Entry, options: RenderOptions) -> str:
     first = entry.effects[0]
-    shown = entry.places if options.verbose else entry.places[:PLACES_SHOWN]
+    # Each object is a place to edit. The CRDs of a chart are only examples.
+    shown = entry.places if options.verbose else entry.places[: PLACES_SHOWN if first.object else _CRDS_SHOWN]
     where = [f"**{clipped(first.group, options, 100)}**"] if first.group else []
-    for place in shown:
-        subject = subject_of(place) if len(entry.places) > 1 else ""
-        where.append(clipped(f"{place.location or ''} {subject}".strip(), options, 300))
+    shares_line = len({place.location for place in entry.places}) == 1
+    if shares_line:
+        where.append(clipped(str(first.location or ""), options, 300))
+    for place in shown if len(entry.places) > 1 else ():
+        location = "" if shares_line else place.location or ""
+        where.append(clipped(f"{location} {entry.describe(place)}".strip(), options, 300))
     if len(shown) < len(entry.places):
         where.append(f"and {len(entry.places) - len(shown):,} more")
     what = [f"**{clipped(entry.headline, options)}**"] if entry.headline else []
     what += [f"{clipped(effect.message, options)} {markdown_code(effect.rule)}" for effect in entry.effects]
     what += [f"Log: {clipped(line, options, 300)}" for line in log_of(entry.places[0])]
-    cells = ["<br>".join(filter(None, lines)) for lines in (where, what, [clipped(first.fix, options)])]
+    cells = ["<br>".join(filter(None, lines)) for lines in (where, what, [_with_commands(first.fix, options)])]
     # Not every parser takes a backslash before a bar in a table, and each takes the entity.
     return "| " + " | ".join(cell.replace("\\|", "&#124;") for cell in cells) + " |"

@@ -9,6 +9,7 @@ from seatrial.output import RenderOptions
 from seatrial.output.entries import (
     Entry,
     closing_lines,
+    convertible_ids,
     count_objects,
     label,
     left_out,
@@ -47,12 +48,10 @@ def render(report: Report, options: RenderOptions) -> str:
 
 def _converting(report: Report) -> list[str]:
     """The commands are not wrapped, so that they can be pasted."""
-    convert = report.extra.get("convert", {})
-    ids = set(convert.get("findings", ()))
-    objects = count_objects(one for one in report.findings if one.id in ids) if ids else 0
-    if not objects:
+    if not (ids := convertible_ids(report)):
         return []
-    commands = (f"  {terminal(command)}" for command in convert["commands"])
+    objects = count_objects(one for one in report.findings if one.id in ids)
+    commands = (f"  {terminal(command)}" for command in report.extra["convert"]["commands"])
     return ["", f"`convert` can edit {pluralize(objects, 'object')}. Read its rules and the diff:", *commands]
 
 
