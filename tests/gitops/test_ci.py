@@ -52,7 +52,7 @@ def act(repository, tmp_path):
         keep = f'cp "${{{{ steps.it.outputs.report }}}}" "${{{{ steps.it.outputs.sarif }}}}" {tmp_path}'
         steps = [
             {"run": f"git clone --quiet {repository.root} ."},
-            {"id": "it", "uses": "acme/seatrial@main", "with": inputs | {"python": sys.executable}},
+            {"id": "it", "uses": "acme/seatrial@main", "with": {"python": sys.executable} | inputs},
             {"if": "always()", "run": f"{keep}; echo verdict=${{{{ steps.it.outputs.verdict }}}}"},
         ]
         workflow = {"on": event, "jobs": {"check": {"runs-on": "ubuntu-24.04", "steps": steps}}}
@@ -128,11 +128,16 @@ def test_render_gets_no_token_and_its_job_writes_no_comment_and_no_cache(act, re
     manifest = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "same"}}
     repository.commit({"manifest.txt": manifest, "input.txt": "1"})
     repository.commit({"input.txt": "2"})
+    (tmp_path / "python").write_text(
+        f'#!/bin/sh\n(env; echo "$@") >> {tmp_path / "given"}\nexec {sys.executable} "$@"\n'
+    )
+    (tmp_path / "python").chmod(0o755)
     with serving(Forge, comments=[]) as forge:
-        render = f"cat /proc/$$/environ /proc/$PPID/environ > {tmp_path / 'environment'}; cat manifest.txt"
-        result = act("pull_request", forge, render=render)
+        inputs = {"render": "cat manifest.txt", "run-operator": "true", "python": str(tmp_path / "python")}
+        result = act("pull_request", forge, **inputs)
     assert (result.returncode, "verdict=compatible" in result.log) == (0, True), result.log
-    assert TOKEN not in (tmp_path / "environment").read_text()
+    given = (tmp_path / "given").read_text()
+    assert (TOKEN in given, " --run-operator --render=cat manifest.txt " in given) == (False, True)
     assert (forge.requests, re.findall(r"^\w+", result.cache, re.MULTILINE)) == ([], ["restore", "restore"])
 
 

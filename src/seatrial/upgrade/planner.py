@@ -234,6 +234,7 @@ class _Planner:
                 "unverified": unverified + result.not_checked,
                 "findings": [finding.to_json() for finding in report.findings],
                 "exceptions": report.used_exceptions,
+                "mirrors": settings and settings.mirrors,
                 "severities": {rule: str(one) for rule, one in severities_in_force(settings).items()},
                 "git": git_changes(plan, managed),
             }

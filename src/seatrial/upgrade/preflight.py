@@ -121,6 +121,7 @@ def pinned_upgrade_file(plan: Plan, path: Path) -> UpgradeFile:
 def _read_again(plan: Plan, hop: Hop, source: ManifestSource, scratch: Path, base: Path) -> PinnedInputs:
     install_plan = hop.operator
     assert install_plan
+    source = source.through(plan.mirrors or {})
     if source.form is SourceForm.HELM:
         helm_program()
         copy = copy_chart(source, scratch, base)

@@ -75,6 +75,7 @@ async def _read_hop(
 ) -> dict[str, Json]:
     if not (withheld := hop.withheld):
         return {}
+    source = source.through(plan.mirrors or {})
     copy = copy_chart(source, scratch, base) if source.form is SourceForm.HELM else PinnedInputs()
     if copy.chart:
         require_pinned(hop, withheld.pins, copy.pins)

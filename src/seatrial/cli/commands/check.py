@@ -127,7 +127,7 @@ def check(
             open_change(changed_since, reading, progress, run_operator) as change,
         ):
             report = run_async(check_change(change, named, reading, options, progress))
-        if not (resources or rules):
+        if not (resources or rules or render):
             report.extra |= convertible(report, *change.crd_releases())
         return reporting.finish(report, copies=copies)
     if old is None or new is None:

@@ -242,6 +242,8 @@ class Plan(PlanModel):
     findings: list[Annotated[Json, _shaped_like(_StoredFinding)]] = []
     exceptions: list[Annotated[Json, _shaped_like(_StoredException)]] = []
     severities: dict[str, str] = {}
+    # What is pinned is fetched through these again.
+    mirrors: dict[str, str] | None = None
     dependants: DependantsPlan | None = None
     notices: list[OwnerNotice] | None = None
     git: list[str] = []
