@@ -70,6 +70,7 @@ class Killer:
 def dependants_of(world):
     """Returns the Secrets that hold this world's Helm records, or that its Widgets own."""
     secrets = world.server.request("GET", SECRETS).body["items"]
+    secrets = [one for one in secrets if one["metadata"]["name"].startswith(("sh.helm.", "of-"))]
     return [one for one in secrets if world.group.partition(".")[0] in re.split(r"[.-]", one["metadata"]["name"])]
 
 
