@@ -30,7 +30,7 @@ def background():
 
 @pytest.fixture(scope="module")
 def sandbox(background):
-    return background.enter(open_release_sandbox(calls_webhooks=True))
+    return background.enter(open_release_sandbox(calls_webhooks=True, cluster_ips=["10.43.0.10"]))
 
 
 @pytest.fixture
@@ -92,17 +92,23 @@ async def convert_through(sandbox, url):
 def test_no_webhook_or_api_service_is_dialled(background, sandbox, listener):
     port = listener.getsockname()[1]
 
+    asked = set()
+
+    async def refuse(*address):
+        asked.add(address)
+
     async def attempt():
         await add_webhook(sandbox, "limitranges", {"url": f"https://127.0.0.1:{port}"})
         await wait_for_answer(sandbox, "limitranges", "Refused by the sandbox")
         assert "Refused by the sandbox" in (await convert_through(sandbox, f"https://127.0.0.1:{port}")).message
+        sandbox.egress.dialer = refuse
         await create(sandbox, f"{CORE}/services", "outside", spec={"type": "ExternalName", "externalName": "localhost"})
         spec = {"group": "outside.example.com", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1}
         spec |= {"insecureSkipTLSVerify": True, "service": {"namespace": "default", "name": "outside", "port": port}}
         await create(sandbox, "/apis/apiregistration.k8s.io/v1/apiservices", "v1.outside.example.com", spec=spec)
 
         async def is_refused():
-            return f"localhost:{port}" in sandbox.egress.refused
+            return ("localhost", port) in asked
 
         await wait_until(is_refused, "the call to the APIService")
         await sandbox.request("DELETE", "/apis/apiregistration.k8s.io/v1/apiservices/v1.outside.example.com")
@@ -130,21 +136,25 @@ class Denying(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(review | {"response": response}).encode())
 
 
-def test_a_routed_address_reaches_the_callers_server_until_it_is_unrouted(background, sandbox, tmp_path):
+def test_a_caller_can_lead_an_address_to_a_server_of_its_own(background, sandbox, tmp_path):
     identity = write_identity(tmp_path)
 
     async def attempt(port):
         authority = base64.b64encode(identity[0].read_bytes()).decode()
         await add_webhook(sandbox, "resourcequotas", {"url": f"https://127.0.0.1:{port}", "caBundle": authority})
-        sandbox.egress.route("127.0.0.1", port, port)
-        await wait_for_answer(sandbox, "resourcequotas", "not today")
-        sandbox.egress.unroute("127.0.0.1", port)
         await wait_for_answer(sandbox, "resourcequotas", "Refused by the sandbox")
+        sandbox.egress.allow_loopback(port)
+        await wait_for_answer(sandbox, "resourcequotas", "not today")
 
         service = await create(sandbox, f"{CORE}/services", "hook", spec={"ports": [{"port": 443}]})
         by_service = {"service": {"namespace": "default", "name": "hook"}, "caBundle": authority}
         await add_webhook(sandbox, "endpoints", by_service)
-        sandbox.egress.route(service["spec"]["clusterIP"], 443, port)
+
+        async def dial(*address):
+            is_service = address == (service["spec"]["clusterIP"], 443)
+            return await asyncio.open_connection("127.0.0.1", port) if is_service else None
+
+        sandbox.egress.dialer = dial
         # The server got as far as the certificate, which is not for this Service.
         await wait_for_answer(sandbox, "endpoints", "x509")
 
@@ -177,15 +187,12 @@ def test_the_audit_log_says_who_wrote_deleted_or_was_forbidden(background, sandb
     assert base64.b64encode(b"hunter2") not in log
 
 
-def test_it_takes_privileged_pods_and_any_cluster_ip(background, sandbox, kubernetes_minor):
+def test_it_takes_privileged_pods_and_a_clusters_own_addresses(background, sandbox):
     container = {"name": "a", "image": "a", "securityContext": {"privileged": True}}
     background.run(create(sandbox, f"{CORE}/pods", "privileged", spec={"containers": [container]}))
-    addresses = ["10.96.0.10", "10.43.0.10"] if kubernetes_minor >= 33 else ["10.96.0.10"]
-    background.run(sandbox.allow_cluster_ips([*addresses, "None"]))
-    for number, address in enumerate(addresses):
-        spec = {"clusterIP": address, "ipFamilyPolicy": "RequireDualStack", "ports": [{"port": 53}]}
-        service = background.run(create(sandbox, f"{CORE}/services", f"dns-{number}", spec=spec))
-        assert service["spec"]["clusterIPs"][0] == address
+    spec = {"clusterIP": "10.43.0.10", "ipFamilyPolicy": "RequireDualStack", "ports": [{"port": 53}]}
+    service = background.run(create(sandbox, f"{CORE}/services", "dns", spec=spec))
+    assert service["spec"]["ipFamilies"] == ["IPv4", "IPv6"]
 
 
 def test_the_service_ranges_lie_around_a_clusters_addresses():

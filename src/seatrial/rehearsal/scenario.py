@@ -1,16 +1,20 @@
 """What a rehearsal starts from: the state of one cluster, and the changes to its releases."""
 
+import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 from seatrial.kube.target import Target
 from seatrial.model.crd import Crd, served_types
 from seatrial.model.document import Document
-from seatrial.model.release import Release, SourceSummary
+from seatrial.model.release import ChartInstall, Release, SourceSummary
 from seatrial.model.source import ManifestSource, SourceForm, SourceOptions
 from seatrial.sources.objects import SourceObject, read_objects
+
+_CLUSTER_IP = re.compile(r"""clusterIPs?["']?[:=][\s"'\[{-]*([0-9a-f.:]+)""", re.IGNORECASE)
 
 
 class ObjectSource(Protocol):
@@ -81,6 +85,19 @@ class Scenario:
     groups: Sequence[str] = ()
     # The user named the releases, so one that cannot be run is bad input. Otherwise it is unverified.
     is_named: bool = False
+
+    @property
+    def cluster_ips(self) -> list[str]:
+        """Returns the addresses that the releases' Services ask for. A server takes only those of its own range."""
+        texts = []
+        for install in (release.install for change in self.changes for release in (change.old, change.new)):
+            if isinstance(install, ChartInstall):
+                values = install.chart.values
+                texts += [Path(file).read_text(errors="replace") for file in values.files if Path(file).is_file()]
+                texts += [values.installed.decode(), *values.assignments, *values.text_assignments]
+            elif install:
+                texts += [str(one.data.get("spec")) for one in install.documents if one.data["kind"] == "Service"]
+        return _CLUSTER_IP.findall("\n".join(texts))
 
     @cached_property
     def before(self) -> Release:

@@ -17,7 +17,6 @@ from seatrial.programs.scratch import short_socket_path
 _SOCKET, _CONFIG = "egress.sock", "egress.json"
 EGRESS_FLAG = f"--egress-selector-config-file={_CONFIG}"
 _CHUNK = 64 * 1024
-_MOST_REMEMBERED = 1000
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Dialer = Callable[[str, int], Awaitable[Streams | None]]
@@ -29,61 +28,44 @@ class EgressProxy:
     """It runs in the caller's event loop, so the server's calls wait while that loop is blocked."""
 
     def __init__(self) -> None:
-        # These are the addresses that the server asked for in vain, as "host:port".
-        self.refused: set[str] = set()
-        # It is asked for each host and port that has no route. It refuses with None or an OSError.
+        # It connects to a host and a port, or refuses with None or an OSError. A Service comes as its cluster IP.
         self.dialer: Dialer | None = None
-        self._routes: dict[str, Path | int] = {}
-        self._tunnels: dict[asyncio.StreamWriter, str] = {}
+        self._loopback_ports: set[int] = set()
+        self._tunnels: set[asyncio.StreamWriter] = set()
 
-    def route(self, host: str, port: int, to: Path | int) -> None:
-        """`to` is a Unix socket, or a port of 127.0.0.1. For a Service, `host` is its cluster IP and not its name."""
-        self._routes[_address(host, port)] = to
-
-    def unroute(self, host: str, port: int) -> None:
-        """Also closes the connections to that address, which the server would go on using."""
-        address = _address(host, port)
-        self._routes.pop(address, None)
-        for writer, connected in self._tunnels.items():
-            if connected == address:
-                writer.transport.abort()
+    def allow_loopback(self, port: int) -> None:
+        """Lets the server call a port of 127.0.0.1 on which the caller itself listens."""
+        self._loopback_ports.add(port)
 
     def close(self) -> None:
-        self._routes.clear()
+        self._loopback_ports.clear()
         self.dialer = None
         for writer in self._tunnels:
             writer.transport.abort()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answers one CONNECT request."""
-        self._tunnels[writer] = ""
+        self._tunnels.add(writer)
         try:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
                 request = await reader.readuntil(b"\r\n\r\n")
                 address = request.decode(errors="replace").removeprefix("CONNECT ").partition(" ")[0]
-                self._tunnels[writer] = address
                 if far := await self._connect(address):
                     writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
                     await join_streams((reader, writer), far)
                 else:
                     _log.debug("refuse a call of the sandbox")
-                    if len(self.refused) < _MOST_REMEMBERED:
-                        self.refused.add(address)
                     writer.write(b"HTTP/1.1 403 Refused by the sandbox\r\nContent-Length: 0\r\n\r\n")
         finally:
-            del self._tunnels[writer]
+            self._tunnels.remove(writer)
             writer.close()
 
     async def _connect(self, address: str) -> Streams | None:
-        to = self._routes.get(address)
         host, _, port = address.rpartition(":")
-        with contextlib.suppress(OSError):
-            if isinstance(to, int):
-                return await asyncio.open_connection("127.0.0.1", to)
-            if to:
-                with short_socket_path(to) as path:
-                    return await asyncio.open_unix_connection(path)
-            if self.dialer and port.isdecimal():
+        with contextlib.suppress(OSError, ValueError):
+            if host == "127.0.0.1" and int(port) in self._loopback_ports:
+                return await asyncio.open_connection(host, int(port))
+            if self.dialer:
                 return await self.dialer(host.strip("[]"), int(port))
         return None
 
@@ -99,10 +81,6 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
         while chunk := await reader.read(_CHUNK):
             writer.write(chunk)
             await writer.drain()
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @contextlib.asynccontextmanager

@@ -175,7 +175,6 @@ async def open_webhook_proxy(plane: ControlPlane, webhook: Webhook | PodWebhooks
         application = web.Application(client_max_size=_LARGEST_REVIEW)
         application.router.add_post("/{secret}", proxy.forward)
         async with serve_http(application, "127.0.0.1", 0, tls, grace=0.1) as (_, proxy.address):
-            port = int(proxy.address.rpartition(":")[2])
-            plane.egress.route("127.0.0.1", port, port)
+            plane.egress.allow_loopback(int(proxy.address.rpartition(":")[2]))
             proxy.ca_bundle = plane.certificate.read_bytes()
             yield proxy

@@ -121,6 +121,9 @@ def successors(path: ValuePath, new: ChartKeys, new_keys: set[ValuePath]) -> tup
         best = max(scores.values(), default=0)
         if best:
             moved, found = path[:end], sorted(key for key in scores if scores[key] == best)
+            # If one setting became several, those that lie deeper are as likely.
+            if len(found) > 1:
+                found = sorted(key for key in scores if scores[key] >= min(best, 2))
             # Where the keys below have all stayed, it is their parent that moved.
             while len(moved) > first_unlisted and all(len(key) > 1 and key[-1] == moved[-1] for key in found):
                 moved, found = moved[:-1], [key[:-1] for key in found]

@@ -5,6 +5,7 @@ the suspects together, and takes the word of the manifests for a value that show
 """
 
 import asyncio
+import itertools
 import re
 import time
 from collections import Counter
@@ -165,6 +166,9 @@ class Traces:
             self._pairs[key, str(data)] += 1
             self._words.update(_WORD.findall(str(data)))
 
+    def count_under_key(self, key: str, value: Any) -> int:
+        return self._pairs[key, str(value)]
+
     def count(self, key: str, value: Any) -> int:
         """A word shows anywhere. A switch or a small number shows only under its own key."""
         if isinstance(value, dict | list):
@@ -172,7 +176,7 @@ class Traces:
             return max((self.count(*member) for member in members), default=0)
         words = _WORD.findall(str(value))
         if isinstance(value, bool) or value is None or len("".join(words)) < _SHORTEST_DISTINCT:
-            return self._pairs[key, str(value)]
+            return self.count_under_key(key, value)
         return min(self._words[word] for word in words)
 
 
@@ -207,10 +211,9 @@ async def find_ignored_values(old: ChartSide, new: ChartSide, budget: Budget | N
     if old.keys.digest == new.keys.digest or not values:
         return SearchResult()
     before, after = Traces(old.manifests), Traces(new.manifests)
-    shown = {path: (before.count(path[-1], value), after.count(path[-1], value)) for path, value in values.items()}
-    # The chart no longer names these, and they are not in its manifests as they were.
+    shown = {path: _showings(before, after, path[-1], value) for path, value in values.items()}
+    # The old chart names these in some way that the new one does not.
     dropped = [path for path in values if old.keys.mentions(path) - new.keys.mentions(path)]
-    dropped = [path for path in dropped if not (shown[path][1] >= shown[path][0] > 0) or _is_common(values[path])]
     faded = [path for path in values if path not in dropped and shown[path][1] < shown[path][0]]
     faded.sort(key=lambda path: shown[path][1] / shown[path][0])
     unseen = [path for path in values if path not in (*dropped, *faded) and not shown[path][1]]
@@ -227,23 +230,30 @@ async def find_ignored_values(old: ChartSide, new: ChartSide, budget: Budget | N
         # A live release has no subcharts on record, so its manifests must tell.
         used += [path for path in unknown if shown[path][0] > shown[path][1] and path in dropped]
         # Leaving a value out also changes nothing if it repeats a default that stands in a template.
-        read = await _idle_among(used, in_new.with_others)
-        result.ignored += [path for path in used if path in read[0] or path in read[1]]
+        unread, untried = await _idle_among(used, in_new.with_others)
+        result.ignored += unread + untried
         return undecided + [path for path in unknown if path not in used]
 
-    unlisted = [path for path in dropped if new.keys.listed_depth(path) < old.keys.listed_depth(path)]
-    result.undecided += await settle(unlisted)
-    result.undecided += await settle([path for path in dropped if path not in unlisted])
+    def likelihood(path: ValuePath) -> tuple[bool, bool]:
+        return new.keys.listed_depth(path) < old.keys.listed_depth(path), shown[path][1] < shown[path][0]
+
+    # A group is cheap only if all of it is idle, so those with the same evidence against them go together.
+    for _, group in itertools.groupby(sorted(dropped, key=likelihood, reverse=True), lambda path: likelihood(path)[0]):
+        result.undecided += await settle(list(group))
     vanished = [path for path in faded if not shown[path][1]]
     result.undecided += await settle(vanished)
     for path in [*(one for one in faded if one not in vanished), *unseen][:_SPARE_RENDERS]:
         await settle([path])
+    # What the manifests show as before needs no render.
+    result.undecided = [path for path in result.undecided if any(likelihood(path)) or not shown[path][1]]
     return result
 
 
-def _is_common(value: Any) -> bool:
-    """Such a value may show in a manifest by chance."""
-    return not isinstance(value, str | list) or len(str(value)) <= _SHORTEST_DISTINCT
+def _showings(before: Traces, after: Traces, key: str, value: Any) -> tuple[int, int]:
+    """A value's own key is the better sign, since a word can show by chance."""
+    if before.count_under_key(key, value):
+        return before.count_under_key(key, value), after.count_under_key(key, value)
+    return before.count(key, value), after.count(key, value)
 
 
 async def _idle_among(
