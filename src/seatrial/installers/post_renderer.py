@@ -34,12 +34,17 @@ async def post_renderer(render: Callable[[bytes], bytes], is_helm_3: bool) -> As
         script.chmod(0o700)
         (folder / _PLUGIN / "plugin.yaml").write_bytes(orjson.dumps(_plugin(script)))
         is_asked, loop = asyncio.Event(), asyncio.get_running_loop()
-        loop.add_reader(questions, is_asked.set)
+
+        def take_question() -> None:
+            """It reads at once, or the loop would report one question several times."""
+            os.read(questions, 64)
+            is_asked.set()
+
+        loop.add_reader(questions, take_question)
 
         async def serve() -> None:
             try:
                 while await is_asked.wait():
-                    os.read(questions, 64)
                     is_asked.clear()
                     file = folder / "manifests"
                     file.write_bytes(await asyncio.to_thread(render, file.read_bytes()))
