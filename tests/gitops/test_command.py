@@ -41,10 +41,12 @@ def test_the_guides_example_prints_what_the_guide_shows(tmp_path):
     assert (result.returncode, shown in result.stdout) == (0, True), result.stdout + result.stderr
 
 
-def test_a_bump_that_changes_no_crd_passes_without_a_sandbox(fleet):
+def test_a_bump_that_changes_no_crd_passes_with_a_comment_of_one_line(fleet, tmp_path):
     fleet.edit("release.yaml", "1.0.0", "1.1.0")
-    result = seatrial("check", "--changed-since=HEAD", "--fail-on=info", env=NO_SANDBOX)
+    result = seatrial("check", "--changed-since=HEAD", "--fail-on=info", f"--write=markdown={tmp_path / 'comment'}")
     assert result.returncode == 0
+    [line] = (tmp_path / "comment").read_text().splitlines()
+    assert line.startswith("**No harm found: widgets 1.0.0 → 1.1.0**. Not checked: ")
     assert "HelmRelease system/widgets from 1.0.0 to 1.1.0 changes no CRD." in result.stdout
 
 

@@ -10,10 +10,14 @@ _TEXT, _COUNT, _FLAG = {"type": "string"}, {"type": "integer", "minimum": 0}, {"
 def report_schema() -> Json:
     severity = {"enum": [one.value for one in Severity]}
     location = {"oneOf": [_object({"file": _TEXT, "line": _COUNT}), _object({"cluster": _TEXT})]}
+    ref = _object({"apiVersion": _TEXT, "kind": _TEXT}, namespace=_TEXT, name=_TEXT)
     finding = _object(
         {"id": _TEXT, "rule": _TEXT, "severity": severity, "message": _TEXT},
         **dict.fromkeys(["fix", "crd", "version", "fromVersion", "path", "group", "renderedBy"], _TEXT),
-        object=_object({"apiVersion": _TEXT, "kind": _TEXT}, namespace=_TEXT, name=_TEXT),
+        object=ref,
+        owner=ref,
+        release=_TEXT,
+        log=_list(_TEXT),
         location=location,
         hits=_COUNT,
         clusters=_list(_TEXT),
@@ -31,12 +35,22 @@ def report_schema() -> Json:
     exception = dict.fromkeys(["owner", "reason", "expires"], _TEXT)
     selectors = dict.fromkeys(["id", "rule", "crd", "kind", "namespace", "name", "path"], _TEXT)
     status = {"enum": ["used", "unused", "expired"]}
+    # An outcome is null if it could not be tried.
+    outcome = {"type": ["boolean", "null"]}
+    release = _object(
+        dict.fromkeys(["name", "from", "to", "installer"], _TEXT)
+        | dict.fromkeys(["upgrades", "rollsBack"], outcome)
+        | dict.fromkeys(["added", "changed", "removed", "kept"], _list(ref))
+    )
+    operator = _object(dict.fromkeys(["reconciled", "restarts", "rollbackRestarts"], _COUNT) | {"rollsBack": outcome})
     verdict = {"enum": ["breaking", "review", "compatible"]}
     report = _object(
         {"format": {"const": REPORT_FORMAT}, "verdict": verdict, "coverage": coverage, "findings": findings},
         title=_TEXT,
         rollback=_object({"possible": _FLAG, "blockedBy": _list(_TEXT)}, unverified=_FLAG),
         convert=_object({"findings": _list(_TEXT), "commands": _list(_TEXT)}),
+        releases=_list(release),
+        operator=operator,
         severities=_map(severity),
         exceptions=_list(_object(exception | {"status": status, "findings": findings}, **selectors)),
         base=_TEXT,
