@@ -11,6 +11,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from seatrial.model.progress import Progress
 from seatrial.programs import conda
 from seatrial.sandbox.binaries import DEFAULT_MINOR, nearest
@@ -113,8 +115,15 @@ def _unpack_debian(folder, packages=_UNPACKED):
         package.unlink()
 
 
-def _install_debian():
+def chromium():
+    """Root gets Debian's. For anyone else, a test that needs it is skipped without one on PATH."""
+    if not shutil.which("chromium") and os.geteuid() == 0 and shutil.which("apt-get"):
+        _install_debian({"chromium": "chromium"})
+    return shutil.which("chromium") or pytest.skip("chromium is not on PATH")
+
+
+def _install_debian(packages=_INSTALLED):
     with cache_lock("apt"):
-        if missing := [package for name, package in _INSTALLED.items() if not shutil.which(name, path=_SYSTEM_PATH)]:
+        if missing := [package for name, package in packages.items() if not shutil.which(name, path=_SYSTEM_PATH)]:
             _refresh_package_lists()
             _apt("install", "--no-install-recommends", *missing)

@@ -67,7 +67,7 @@ class SigningReport:
         if self.consent:
             yield from who_signed(self.plan, self.consent)
             return
-        yield f"It needs the signature of {join_names(self.plan.signers, 20)}."
+        yield f"It needs the signature of {join_names(self.plan.signers, 10)}."
         if self.signatures:
             count = pluralize(len(self.signatures), "key has", "keys have")
             yield f"{count} signed. To see whose they are, give `seatrial report` your --allowed-signers."

@@ -11,7 +11,7 @@ from seatrial.upgrade.reports import dependant_report, expectations, plan_report
 
 SIGNED = "Who has signed?"
 # The page must stay one page. The sections after it leave nothing out.
-_MOST_LINES, _LONGEST_MESSAGE = 5, 240
+_MOST_LINES, _LONGEST_MESSAGE = 3, 150
 _METHODS = {
     "helm": "Helm upgrades the operator",
     "manifests": "The operator's manifests are applied",
@@ -87,7 +87,9 @@ def _place(plan: Plan) -> Iterator[str]:
 def _team(plan: Plan, share: OwnerScope, is_past: bool) -> str:
     tasks = ["They must sign."] if share.owner in plan.signers and not is_past else []
     tasks += dependant_report.tasks_of(plan, share.owner)
-    return f"{share.owner} owns {plan_report.owned(plan, share, 3)}. {' '.join(tasks) or 'They need do nothing.'}"
+    return (
+        f"{share.owner} owns {plan_report.owned(plan, share, 3)}. {' '.join(tasks) or 'The plan asks nothing of them.'}"
+    )
 
 
 def _risks(plan: Plan) -> Iterator[str]:
