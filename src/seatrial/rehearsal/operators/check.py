@@ -298,7 +298,7 @@ def _conversion_webhooks(operators: OperatorSandbox, crds: Iterable[Crd]) -> Pod
     sockets, paths = {}, {}
     for crd in crds:
         service = as_dict(value_at(crd.conversion, ("webhook", "clientConfig", "service")))
-        address = service.get("namespace"), service.get("name"), service.get("port", 443)
+        address = str(service.get("namespace")), str(service.get("name")), service.get("port", 443)
         if service and (socket := operators.node.service_socket(*address)):
             sockets[crd.name], paths[crd.name] = socket, service.get("path", "")
     return PodWebhooks(sockets, paths) if sockets else None

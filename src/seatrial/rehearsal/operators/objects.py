@@ -68,8 +68,10 @@ class UserObject:
         return any("status" in self.crd.subresources(version) for version in self.crd.served_versions)
 
     def finding(self, rule: Rule, message: str, fix: str = "") -> Finding:
-        where = {"crd": self.crd.name, "version": self.resource.version, "location": self.document.origin.start}
-        return rule.finding(message, fix=fix, object=self.ref, group=self.group, **where)
+        crd, version, location = self.crd.name, self.resource.version, self.document.origin.start
+        return rule.finding(
+            message, fix=fix, crd=crd, version=version, object=self.ref, location=location, group=self.group
+        )
 
 
 def is_made_by_operator(data: Json, groups: Collection[str]) -> bool:

@@ -136,7 +136,7 @@ class Rehearsal(Strict):
     @model_validator(mode="after")
     def _has_one_place(self) -> Self:
         if [self.images, self.context is not None, self.operator is not None].count(True) != 1:
-            raise ValueError("give either images: true, or context, a disposable cluster, or operator, local commands")
+            raise ValueError("give either context, a disposable cluster, or operator, local commands, or images: true")
         return self
 
 
