@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -28,3 +28,9 @@ async def for_each(
         for task in workers:
             task.cancel()
         await asyncio.gather(*workers, return_exceptions=True)
+
+
+async def cancel(task: "asyncio.Task[Any]") -> None:
+    """Returns once the task has ended, whatever its result."""
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)

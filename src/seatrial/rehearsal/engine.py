@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from seatrial.kube.concurrency import cancel
 from seatrial.model.findings import Finding
 from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
@@ -84,7 +85,7 @@ async def _rehearse_releases(scenario: Scenario, options: RehearsalOptions, prog
         scenario, checked = run.scenario(), _ObjectCheck([], 0)
         by_helm = [one for one in run.findings if one.rule in _ABOUT_OBJECTS]
         rolling_back = asyncio.create_task(run.roll_back())
-        stack.push_async_callback(_cancel, rolling_back)
+        stack.push_async_callback(cancel, rolling_back)
         operators = None
         if options.operators:
             from seatrial.rehearsal.operators.check import OperatorCheck
@@ -112,11 +113,6 @@ def _with_operator(result: CheckResult, operator: OperatorResult) -> CheckResult
     lines = [line for line in result.not_checked if line not in (*NEVER_CHECKED, *_AFTER_A_RUN.values())]
     lines += [*operator.not_checked, "other releases' admission webhooks and policies"]
     return replace(result, operator=operator, not_checked=lines)
-
-
-async def _cancel(task: "asyncio.Task[list[ReleaseResult]]") -> None:
-    task.cancel()
-    await asyncio.gather(task, return_exceptions=True)
 
 
 def _repeats(finding: Finding, said: Collection[tuple[str, str | None]]) -> bool:

@@ -29,7 +29,9 @@ class LocalChart:
         self.install = replace(install, chart=replace(install.chart, target=str(self.path), version=""))
         self.source, self.values = self.install.chart, install.chart.values
         files = {str(name): (content or b"").decode(errors="replace") for name, content in chart_files(self.path)}
-        self.has_crds_folder = any(_IS_IN_CRDS(name) and "templates/" not in name for name in files)
+        has_crds_folder = any(_IS_IN_CRDS(name) and "templates/" not in name for name in files)
+        self._crds_folder: list[Document] | None = None if has_crds_folder else []
+        self._reading = asyncio.Lock()
         templates = {name: text for name, text in files.items() if "templates/" in name and "/tests/" not in name}
         given = (Path(file).read_text(errors="replace") for file in self.values.files if Path(file).is_file())
         defaults = (text for name, text in files.items() if name.endswith("values.yaml"))
@@ -41,6 +43,14 @@ class LocalChart:
         looking = [text for name, text in templates.items() if _LOOKUP(text) and not name.endswith("NOTES.txt")]
         # A lookup that only fills a Secret or a ConfigMap cannot make the upgrade fail or delete.
         self.lookups_matter = any(set(_KIND.findall(text) or [""]) - {"Secret", "ConfigMap"} for text in looking)
+
+    async def read_crds_folder(self, kube_version: str, api_versions: tuple[str, ...]) -> list[Document]:
+        """Only a render tells which subcharts are on. The answer is kept, so this can be called ahead of time."""
+        async with self._reading:
+            if self._crds_folder is None:
+                rendered = await self.render(kube_version, api_versions)
+                self._crds_folder = [one for one, delivery in rendered if delivery is CrdDelivery.CRDS_FOLDER]
+        return self._crds_folder
 
     async def render(self, kube_version: str, api_versions: tuple[str, ...]) -> list[tuple[Document, CrdDelivery]]:
         """Renders it without a server, so `lookup` finds nothing. Raises SeatrialError with Helm's reason."""

@@ -5,7 +5,6 @@ runs Helm again to see what lies behind them.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 
 from seatrial.installers.deletes import has_keep_policy, identity
@@ -123,8 +122,11 @@ class HelmRunner(SandboxInstaller):
         flags += self._helm.replace_flags if chart.install.replaces and is_upgrade else []
         # Only a live release says who owns each field.
         forces = chart.install.forces_conflicts or not self._has_real_start
-        with contextlib.suppress(SeatrialError):
+        unread = None
+        try:
             await self._apply_crds_folder(chart, new, policy)
+        except SeatrialError as error:
+            unread = error
         await self._copy_what_helm_reads(verb, chart, flags)
         attempt = await self._helm.change(verb, chart, flags, forces)
         if not attempt.record and await self._clear_the_way_for_new(chart):
@@ -134,6 +136,8 @@ class HelmRunner(SandboxInstaller):
             release.is_rendered = True
         await self._explain(attempt, chart)
         await self.require_namespaces()
+        if unread and attempt.record:
+            self._report(UNVERIFIED, f"The CRDs in its crds/ folder were not checked: {unread}", variant="crds")
         failed = attempt.error or any(one.severity is Severity.ERROR for one in self.findings)
         release.upgrades = not failed
         self._has_new_record = attempt.record is not None
@@ -169,10 +173,8 @@ class HelmRunner(SandboxInstaller):
 
     async def _apply_crds_folder(self, chart: LocalChart, side: ReleaseContents, policy: CrdPolicy) -> None:
         """Helm would do this itself at an install, but then sleeps for seconds. Flux does it by itself too."""
-        if not chart.has_crds_folder:
-            return
-        rendered = await chart.render(self.run.kube_version, await self.store.api_types())
-        folder = crds_in((one for one, how in rendered if how is CrdDelivery.CRDS_FOLDER), CrdDelivery.CRDS_FOLDER)
+        documents = await chart.read_crds_folder(self.run.kube_version, await self.store.api_types())
+        folder = crds_in(documents, CrdDelivery.CRDS_FOLDER)
         is_new, was_installed = side is self.release.new, self.release.old.crds.keys() & folder.keys()
         # A release that never installs them gets its CRDs from elsewhere.
         if chart.install.crds is CrdPolicy.SKIP and not (is_new and (was_installed or self._installs_crds())):

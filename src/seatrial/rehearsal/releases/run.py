@@ -9,7 +9,7 @@ from pathlib import Path
 
 from seatrial.installers.deletes import Identity
 from seatrial.kube.client import NO_RETRIES, Client
-from seatrial.kube.concurrency import for_each
+from seatrial.kube.concurrency import cancel, for_each
 from seatrial.kube.objects import ObjectClient, in_namespace
 from seatrial.model import crd as crds
 from seatrial.model.crd import Crd, CrdDelivery
@@ -35,6 +35,7 @@ from seatrial.rehearsal.releases.outcome import changes_of, deletion_findings, d
 from seatrial.rehearsal.releases.store import Store
 from seatrial.rehearsal.results import RELEASES, ReleaseResult
 from seatrial.rehearsal.scenario import ReleaseChange, Scenario
+from seatrial.sandbox.binaries import DEFAULT_MINOR
 from seatrial.sandbox.release import open_release_sandbox
 from seatrial.schema.compare import has_same_content, skipped_crd_finding
 from seatrial.sources.objects import ObjectRole, SourceObject
@@ -50,7 +51,9 @@ async def open_run(
 ) -> AsyncIterator["Run"]:
     """Writes to nothing but a sandbox, which is gone at the end with all that was copied into it."""
     async with contextlib.AsyncExitStack() as stack:
-        sandbox = await stack.enter_async_context(open_release_sandbox(scenario.state.version, progress))
+        sandbox = await stack.enter_async_context(
+            open_release_sandbox(scenario.state.version, progress, cluster_ips=scenario.cluster_ips)
+        )
         cluster = None
         if scenario.state.cluster:
             cluster = LiveCluster(await stack.enter_async_context(Client(scenario.state.cluster)))
@@ -98,6 +101,8 @@ class Run:
             context.ledger.open(RELEASES, id(release), release.finding(UNVERIFIED, "Its installer was not run."))
             async with self._step(release):
                 await self._fetch(release)
+        reading = asyncio.create_task(self._read_ahead())
+        self._stack.push_async_callback(cancel, reading)
         context.kube_version = await context.sandbox.version()
         client = await self._stack.enter_async_context(Client(context.sandbox.plane.target, NO_RETRIES))
         self._store = Store(context.sandbox, ObjectClient(client))
@@ -191,6 +196,14 @@ class Run:
             if isinstance(side.install, ChartInstall):
                 chart = await asyncio.to_thread(LocalChart, side.install, self._scratch / str(len(self._charts)))
                 self._charts[id(side)], side.install = chart, chart.install
+
+    async def _read_ahead(self) -> None:
+        """Reads each crds/ folder while the server and Helm work. What fails here is tried again in its turn."""
+        state = self.context.scenario.state
+        sides = [*(one.old for one in self.context.releases), *(one.new for one in self.context.releases)]
+        for chart in filter(None, (self._charts.get(id(side)) for side in sides)):
+            with contextlib.suppress(SeatrialError):
+                await chart.read_crds_folder(state.version or f"1.{DEFAULT_MINOR}.0", tuple(state.api_versions))
 
     def _installer(self, release: ReleaseRun, side: ReleaseContents) -> SandboxInstaller:
         arguments = self.context, self._store, release, self._cluster
