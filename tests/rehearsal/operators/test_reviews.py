@@ -106,6 +106,14 @@ def test_a_workload_that_a_probe_made_the_operator_create_again_did_not_restart(
     assert review.after_upgrade(run(workload()), run(workload(uid="2", template=CHANGED), probed=workload())) == []
 
 
+def test_an_object_that_goes_with_the_operators_pod_is_not_deleted_by_the_operator():
+    review, old = ChangeReview({}, (), (), Noise()), run(state("Backup"))
+    new = run(state("Backup", uid="2", is_owned_by_pod=True))
+    assert review.after_upgrade(old, new) == review.after_rollback(old, new, run(state("Backup", uid="3"))) == []
+    new.activity.deleted.update(state("Backup"))
+    assert [one.severity for one in review.after_upgrade(old, new)] == [Severity.ERROR]
+
+
 def test_a_rollback_may_delete_what_only_the_new_operator_made():
     review, claim = ChangeReview({}, (), (), Noise()), state("PersistentVolumeClaim")
     assert review.after_rollback(run({}), run(claim), run({})) == []

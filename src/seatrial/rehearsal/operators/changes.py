@@ -73,6 +73,10 @@ class ChangeReview:
             before, chain = earlier.objects[key], list(owners.chain(key))
             if any(identity(earlier.objects[one].ref) in self.pruned for one in (key, *chain)):
                 continue
+            # It goes with its pod at every restart, as an operator's report on itself does.
+            is_of_pod = before.is_owned_by_pod or (after and after.is_owned_by_pod)
+            if is_of_pod and not (before.template or before.ref.kind in NEVER_DELETED or key in later.activity.deleted):
+                continue
             is_replaced = key in gone and before.family not in self.noise.families
             finding = None
             if before.ref.kind == "Pod" and before.is_of_node:

@@ -47,6 +47,7 @@ class ObjectState:
     uid: str
     # This is the uid of its controller, or else of its first owner.
     owner: str = ""
+    is_owned_by_pod: bool = False
     generate_name: str = ""
     is_terminating: bool = False
     # The sandbox's node made it, in the place of one of Kubernetes' controllers.
@@ -220,6 +221,7 @@ def _state_of(api: ApiResource, data: Json) -> ObjectState:
         ObjectRef(api.resource.api_version, api.kind, metadata.get("namespace"), metadata["name"]),
         metadata["uid"],
         owner=owners[0]["uid"] if owners else "",
+        is_owned_by_pod=bool(owners) and all(owner["kind"] == "Pod" for owner in owners),
         generate_name=metadata.get("generateName", ""),
         is_terminating="deletionTimestamp" in metadata,
         is_of_node=NODE_LABEL in as_dict(metadata.get("labels")),
