@@ -115,13 +115,15 @@ class PolicyReview(Observer):
 
     async def _denied_objects(self, run: RunContext, changed: list[_Policy], policies: list[_Policy]) -> list[Finding]:
         matching = [one for one in changed if _matched(run, [one])]
+        unfinished = [one for release in run.releases if not release.upgrades for one in release.new.manifests]
+        doubted = {policy.name for policy in policies if _doubt_about(run, policy)}
         for policy in matching:
-            _leave_open(run, policy, "the upgrade did not install it")
-            if (await run.sandbox.request("GET", _POLICY_RESOURCE.path(name=policy.name))).ok:
-                if doubt := await _doubt_about(run, policy):
-                    _leave_open(run, policy, doubt)
-                else:
-                    run.ledger.close(POLICIES, policy.name)
+            reason = "the upgrade fails, and may not have installed it"
+            _leave_open(run, policy, reason, "Check again once the upgrade goes through.")
+            if policy.name in doubted:
+                _leave_open(run, policy, _doubt_about(run, policy))
+            elif policy.document not in unfinished:
+                run.ledger.close(POLICIES, policy.name)
         denials, unreached = await _denials(run, matching)
         for policy in (one for one in matching if any(one.matches(resource) for resource in unreached)):
             _leave_open(run, policy, "some of them need a conversion webhook, which did not run")
@@ -133,7 +135,7 @@ class PolicyReview(Observer):
                 continue
             if server_errors.is_policy_misconfigured(denial.reply.message):
                 _leave_open(run, denier, "the sandbox lacks its parameters")
-            elif not run.ledger.is_open(POLICIES, denier.name):
+            elif denier.name not in doubted:
                 findings.append(_denied_finding(loaded, denier, denial))
         return findings
 
@@ -155,10 +157,10 @@ def _denier(policies: Sequence[_Policy], reply: Response) -> _Policy | None:
     return next((one for one in policies if reply.denier == f"{_POLICY} '{one.name}'"), None)
 
 
-def _leave_open(run: RunContext, policy: _Policy, reason: str) -> None:
+def _leave_open(run: RunContext, policy: _Policy, reason: str, fix: str = "") -> None:
     finding = UNVERIFIED.finding(
         f"Whether this policy denies any of your objects is not known, since {reason}.",
-        fix="Bind it with the action Warn in a cluster first, or compare its rules with your objects.",
+        fix=fix or "Bind it with the action Warn in a cluster first, or compare its rules with your objects.",
         object=ObjectRef.of(policy.document.data),
         location=policy.document.origin.start,
         variant=POLICIES,
@@ -166,7 +168,7 @@ def _leave_open(run: RunContext, policy: _Policy, reason: str) -> None:
     run.ledger.open(POLICIES, policy.name, finding)
 
 
-async def _doubt_about(run: RunContext, policy: _Policy) -> str:
+def _doubt_about(run: RunContext, policy: _Policy) -> str:
     if policy.asks_who_writes:
         return "it asks who writes them"
     if policy.reads_namespace and not run.scenario.state.cluster:
