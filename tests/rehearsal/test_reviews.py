@@ -67,9 +67,11 @@ def crd(kind="Widget", bundle="1"):
     return simple_crd(obj(size=INTEGER), kind=kind, group=GROUP, annotations={"bundle": bundle})
 
 
-def chart(folder, version, objects, key):
+def chart(folder, version, objects, key, is_with_crds=False):
     files = {f"templates/{number}.yaml": json.dumps(data, indent=1) for number, data in enumerate(objects)}
     files["templates/config.yaml"] = config_map("reviewed", password=f"{{{{ .Values.{key} | quote }}}}")
+    if is_with_crds:
+        files["crds/part.yaml"] = json.dumps(crd("Part", bundle=version[0]), indent=1)
     files["values.yaml"] = {"password": ""} if key == "password" else {"login": {"password": ""}}
     return write_chart(folder, files, name="reviewed", version=version)
 
@@ -124,8 +126,8 @@ def test_a_release_that_upgrades_is_still_reviewed(tmp_path, monkeypatch, kubern
     (tmp_path / "values.yaml").write_text("unused: 1\npassword: zebra\n")
     result = in_process(
         "check",
-        f"helm:{chart(tmp_path / 'old', '1.0.0', old, 'password')}",
-        f"helm:{chart(tmp_path / 'new', '2.0.0', new, 'login.password')}",
+        f"helm:{chart(tmp_path / 'old', '1.0.0', old, 'password', True)}",
+        f"helm:{chart(tmp_path / 'new', '2.0.0', new, 'login.password', True)}",
         *("--values", tmp_path / "values.yaml", "-r", write(tmp_path / "widgets.yaml", *widgets), "-o", "json"),
     )
     report = result.json()
@@ -149,7 +151,10 @@ def test_a_release_that_upgrades_is_still_reviewed(tmp_path, monkeypatch, kubern
     assert "five is retired" in denied["retired"]["message"]
     assert set(found(report, "release-unverified")) == {"who"}
     blocked = [one for one in report["findings"] if one["rule"] == "rollback-blocked"]
-    assert [one["fix"] for one in blocked] == ["Before you roll back: kubectl delete validatingadmissionpolicy onward"]
+    fix = "Before you roll back: kubectl delete validatingadmissionpolicy onward"
+    assert sorted((one["crd"], one["fix"]) for one in blocked) == [
+        (f"{name}.{GROUP}", fix) for name in ("parts", "widgets")
+    ]
     assert report["rollback"]["possible"] is False
 
 

@@ -110,6 +110,12 @@ def is_from_admission_webhook(message: str) -> bool:
     return bool(denial_reason(message)) or "failed calling webhook" in message
 
 
+def denying_policy(message: str) -> str | None:
+    """Returns the name of the admission policy that refused a request."""
+    kind, _, name = (denier(message) or "").partition(" ")
+    return name.strip("'") if kind == "ValidatingAdmissionPolicy" else None
+
+
 def is_conversion_webhook_failure(message: str) -> bool:
     return "conversion webhook" in message
 

@@ -107,6 +107,8 @@ def rollback_findings(refusals: Iterable[Refusal]) -> Iterator[Finding]:
             where = f" at {format_path(cause.path)}" if cause.path else ""
             message = f"The rollback fails. The server refuses the old one{where}: {cause.text.rstrip('.')}."
             fix = "" if refusal.ref.kind == crds.KIND else _next_step(refusal, cause, "roll back")
+            if policy := server_errors.denying_policy(refusal.reply.message):
+                fix = f"Before you roll back: kubectl delete validatingadmissionpolicy {policy}"
             yield about(ROLLBACK_BLOCKED, refusal.document, message, fix)
 
 

@@ -154,7 +154,7 @@ def _policies(documents: list[Document]) -> list[_Policy]:
 
 
 def _denier(policies: Sequence[_Policy], reply: Response) -> _Policy | None:
-    return next((one for one in policies if reply.denier == f"{_POLICY} '{one.name}'"), None)
+    return next((one for one in policies if one.name == server_errors.denying_policy(reply.message)), None)
 
 
 def _leave_open(run: RunContext, policy: _Policy, reason: str, fix: str = "") -> None:
@@ -268,11 +268,16 @@ def _denied_finding(loaded: LoadedObject, policy: _Policy, denial: _Denial) -> F
 
 
 async def _denied_rollback(run: RunContext, release: ReleaseRun, policies: Sequence[_Policy]) -> list[Finding]:
-    """An installer applies the old objects before it removes the new policy, if it removes that at all."""
     if not any(policy.matches(CRDS) for policy in policies):
         return []
     objects, findings = ObjectClient(await run.sandbox.plane.client()), []
+    # The run itself takes back what an installer has put there. That leaves a chart's crds/, and live manifests.
+    is_rolled_back = bool(release.old.install or release.is_live)
+    managed = {ObjectRef.of(one.data) for one in release.old.manifests if is_rolled_back}
     for crd in release.old.crds.values():
+        new = release.new.crds.get(crd.name)
+        if ObjectRef.of(crd.data) in managed or (new and new.data == crd.data):
+            continue
         reply = await _put_back(run.sandbox, crd, await objects.get(ObjectRef.of(crd.data)))
         policy = _denier(policies, reply)
         if policy and not policy.asks_who_writes:
