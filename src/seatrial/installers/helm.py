@@ -108,7 +108,8 @@ class HelmInstaller(InClusterInstaller):
         baseline = {}
         for key, data in (wanted | tried).items():
             if key in wanted:
-                baseline[key] = data if data["apiVersion"] == wanted[key]["apiVersion"] else wanted[key]
+                # Early releases of Helm 4 would delete an object whose apiVersion changes.
+                baseline[key] = data | {"apiVersion": wanted[key]["apiVersion"]}
             elif await self._may_delete(ref_of(data), saved):
                 baseline[key] = data
         last = await later[-1].read(client)

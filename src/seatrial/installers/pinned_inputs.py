@@ -26,6 +26,8 @@ class PinnedInputs:
     # Seatrial applies these itself.
     manifests: list[Json] = field(default_factory=list, repr=False)
     pins: dict[str, str] = field(default_factory=dict)
+    # These are the charts of the hop's further releases, by NAMESPACE/NAME.
+    further: dict[str, "PinnedInputs"] = field(default_factory=dict)
 
 
 def copy_chart(source: ManifestSource, scratch: Path, base: Path) -> PinnedInputs:

@@ -12,6 +12,7 @@ from seatrial.installers.installer import (
 )
 from seatrial.installers.manifests import ManifestInstaller
 from seatrial.installers.pinned_inputs import PinnedInputs
+from seatrial.installers.sequence import ReleaseSequence
 from seatrial.model.install_plan import InstallPlan
 
 _INSTALLERS: dict[str, type[InClusterInstaller]] = {
@@ -34,3 +35,17 @@ def installers_for(
         _INSTALLERS[plan.by](context, plan, own, step_name(run, number)) if plan else Installer()
         for number, (plan, own) in enumerate(zip(plans, inputs, strict=True), 1)
     ]
+
+
+def with_further_releases(installer: Installer, in_order: Sequence[InstallPlan]) -> Installer:
+    """`in_order` has the plan of each of a hop's releases, and so also that of the operator's `installer`."""
+    if len(in_order) < 2:
+        return installer
+    assert isinstance(installer, InClusterInstaller)
+    place, context, name = in_order.index(installer.plan), installer.context, installer.name
+    inputs = installer.inputs.further
+    before, after = (
+        [HelmInstaller(context, plan, inputs.get(plan.release_key, PinnedInputs()), name) for plan in plans]
+        for plans in (in_order[:place], in_order[place + 1 :])
+    )
+    return ReleaseSequence(before, installer, after)

@@ -72,6 +72,11 @@ class InstallPlan(PlanModel):
     templated: list[str] = []
 
     @property
+    def release_key(self) -> str:
+        """Returns NAMESPACE/NAME of Helm's records."""
+        return f"{self.storage_namespace or self.namespace}/{self.release}"
+
+    @property
     def image_digests(self) -> dict[str, str]:
         """Returns them by workload, whichever format the plan has."""
         return self.image_pins or {name: digest_of_images(own) for name, own in (self.images or {}).items()}

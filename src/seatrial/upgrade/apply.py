@@ -11,7 +11,7 @@ import orjson
 
 from seatrial.installers.installer import InstallContext
 from seatrial.installers.pinned_inputs import PinnedInputs
-from seatrial.installers.selection import installers_for
+from seatrial.installers.selection import installers_for, with_further_releases
 from seatrial.installers.workloads import Workloads
 from seatrial.kube.client import RESTART_RETRIES, Client
 from seatrial.kube.discovery import user_name
@@ -192,7 +192,7 @@ class Execution:
 
     async def _withheld_crds(self, plan: Plan, path: Path, scratch: Path) -> dict[str, Json]:
         """A resumed run goes on with what its first run read, whatever has become of the sources."""
-        if self.record and any(hop.withheld for hop in plan.hops):
+        if self.record and any(hop.withholds_crds for hop in plan.hops):
             return dict(orjson.loads((self.folder / records.WHOLE_CRDS).read_bytes()))
         return await read_withheld(self.client, plan, path, scratch)
 
@@ -318,6 +318,7 @@ class Execution:
                 context = InstallContext(self.client, self.progress, self.ask, self.options.timeout, self._attest)
                 with ObjectLog(self.folder) as object_log:
                     installers = installers_for([hop.operator for hop in plan.hops], pinned, context, record.id)
+                    installers = list(map(with_further_releases, installers, (one.install_plans for one in plan.hops)))
                     run = Run(self.client, plan, record, object_log, installers, self.options, self.progress)
                     try:
                         yield run

@@ -72,7 +72,7 @@ async def _written(client: Client, hop: Hop) -> AsyncIterator[tuple[str, Json]]:
             except ApiError:
                 if not crd.has_webhook:
                     raise
-    if install_plan := hop.operator:
+    for install_plan in hop.install_plans:
         resources = ObjectClient(client)
         is_ours = install_plan.by in ("helm", "manifests")
         stopped = install_plan.workloads if any(step.action is Action.STOP for step in hop.steps) else []

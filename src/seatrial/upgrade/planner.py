@@ -40,7 +40,7 @@ from seatrial.upgrade.owners import check_owners, find_managed
 from seatrial.upgrade.planning.durations import with_waits
 from seatrial.upgrade.planning.hop_check import blocks_plan, severities_in_force, with_settings
 from seatrial.upgrade.planning.hops import HopPlanner
-from seatrial.upgrade.planning.inputs import PlanInputs, read_inputs
+from seatrial.upgrade.planning.inputs import PlanInputs, read_inputs, with_further_crds
 from seatrial.upgrade.planning.notices import owner_notices
 from seatrial.upgrade.planning.order_search import OPERATOR, STEPS, OrderSearch
 from seatrial.upgrade.planning.runners import RunnerFactory
@@ -118,7 +118,8 @@ class _Planner:
         inputs, spec, settings = self.inputs, self.request.spec, self.options.settings
         hops = HopPlanner(inputs.state, inputs.rules, spec.bridge, settings, self.options.webhook, self.progress)
         for release, install_plan in zip(inputs.releases, inputs.install_plans, strict=True):
-            if not (is_reached := await hops.add(release, install_plan, is_last=release is inputs.releases[-1])):
+            new, is_last = with_further_crds(release, inputs.further), release is inputs.releases[-1]
+            if not (is_reached := await hops.add(new, install_plan, inputs.further_plans, is_last)):
                 break
         objects = ((crd, data) for name, crd in inputs.state.crds.items() for data in inputs.state.objects.of(name))
         scopes, unowned = owner_scopes(objects, await ObjectOwners.read(self.client, spec.owners))
@@ -219,6 +220,8 @@ class _Planner:
             # The real webhook has now converted these objects, there and back.
             converted = {route.crd for hop in plan.hops for route in hop.routes if route.by_webhook}
             result.findings = [one for one in result.findings if not (one.unverified and one.crd in converted)]
+        if plan.rehearsal.ran_operator and self.inputs.further:
+            result.not_checked.append("the operator beside the releases in `with`, of which it had only the CRDs")
         managed = await find_managed(self.client, plan.hops)
         # Owners are suspended only just before `apply`, so here they are warnings.
         reverting = check_owners(managed, ledger)
@@ -228,7 +231,7 @@ class _Planner:
         report = result.report(settings)
         result.is_whole = not report.fails(Gate.ERROR)
         unverified = [one.variant for one in ledger.findings() if one.rule == REHEARSAL_UNVERIFIED.name]
-        result.plan = withhold(plan, self.inputs, self.request.sources[1:]).model_copy(
+        result.plan = withhold(plan, self.inputs, self.request).model_copy(
             update={
                 "checks": {check: asdict(count) for check, count in result.checks.items()},
                 "unverified": unverified + result.not_checked,

@@ -68,7 +68,14 @@ async def require_cluster(client: Client, plan: Plan) -> None:
 
 async def changed_release(client: Client, plan: Plan, pinned: PinnedInputs) -> list[Finding]:
     """`pinned` is the first hop's. What Helm would delete in later ones is known only just before their steps."""
-    install_plan = plan.hops[0].operator
+    hop = plan.hops[0]
+    findings = await _changed_release(client, hop.operator, pinned)
+    for further in (one.install for one in hop.further or []):
+        findings += await _changed_release(client, further, pinned.further.get(further.release_key, PinnedInputs()))
+    return findings
+
+
+async def _changed_release(client: Client, install_plan: InstallPlan | None, pinned: PinnedInputs) -> list[Finding]:
     if not (install_plan and install_plan.installed):
         return []
     namespace = install_plan.storage_namespace or install_plan.namespace
@@ -98,16 +105,21 @@ async def changed_release(client: Client, plan: Plan, pinned: PinnedInputs) -> l
 def read_pinned_inputs(plan: Plan, path: Path, scratch: Path) -> list[PinnedInputs]:
     """Reads them for each hop, and raises UpgradeStoppedError unless they are what was signed."""
     found = [PinnedInputs(manifests=(hop.operator and hop.operator.manifests) or []) for hop in plan.hops]
-    if not any(hop.operator and hop.operator.pins for hop in plan.hops):
+    if not any(one.pins for hop in plan.hops for one in hop.install_plans):
         return found
     request = pinned_upgrade_file(plan, path)
+
+    def read(release: str, install_plan: InstallPlan, source: ManifestSource, folder: str) -> PinnedInputs:
+        try:
+            return _read_again(plan, release, install_plan, source, scratch / folder, request.path.parent)
+        except InputError as error:
+            raise UpgradeStoppedError(PIN_CHANGED.finding(f"What {release} pins cannot be read: {error}")) from None
+
     for index, (hop, source) in enumerate(zip(plan.hops, request.sources[1:], strict=True)):
         if hop.operator and hop.operator.pins:
-            try:
-                found[index] = _read_again(plan, hop, source, scratch / f"release-{index}", request.path.parent)
-            except InputError as error:
-                message = f"What {hop.release} pins cannot be read: {error}"
-                raise UpgradeStoppedError(PIN_CHANGED.finding(message)) from None
+            found[index] = read(hop.release, hop.operator, source, f"release-{index}")
+    for index, (one, source) in enumerate(zip(plan.hops[0].further or [], request.further_sources, strict=True)):
+        found[0].further[one.install.release_key] = read(one.release, one.install, source, f"further-{index}")
     return found
 
 
@@ -118,14 +130,14 @@ def pinned_upgrade_file(plan: Plan, path: Path) -> UpgradeFile:
     return UpgradeFile.load(file)
 
 
-def _read_again(plan: Plan, hop: Hop, source: ManifestSource, scratch: Path, base: Path) -> PinnedInputs:
-    install_plan = hop.operator
-    assert install_plan
+def _read_again(
+    plan: Plan, release: str, install_plan: InstallPlan, source: ManifestSource, scratch: Path, base: Path
+) -> PinnedInputs:
     source = source.through(plan.mirrors or {})
     if source.form is SourceForm.HELM:
         helm_program()
         copy = copy_chart(source, scratch, base)
-        require_pinned(hop, install_plan.pins, copy.pins)
+        require_pinned(release, install_plan.pins, copy.pins)
         if install_plan.by == "helm":
             return copy
         source = copy.chart or source
@@ -139,14 +151,14 @@ def _read_again(plan: Plan, hop: Hop, source: ManifestSource, scratch: Path, bas
         # Format 1 embeds all but the Secrets.
         documents = [one for one in documents if is_secret(ref_of(one.data))]
     if source.form is not SourceForm.HELM:
-        require_pinned(hop, install_plan.pins, pins_of(source, documents, base))
+        require_pinned(release, install_plan.pins, pins_of(source, documents, base))
     manifests = [_as_planned(one.data, install_plan) for one in documents]
     return PinnedInputs(manifests=manifests + (install_plan.manifests or []))
 
 
-def require_pinned(hop: Hop, signed: Mapping[str, str], found: Mapping[str, str]) -> None:
+def require_pinned(release: str, signed: Mapping[str, str], found: Mapping[str, str]) -> None:
     changed = sorted(name for name in {*signed, *found} if signed.get(name) != found.get(name))
-    stop_on(PIN_CHANGED.finding(f"In {hop.release}, {name} is not what was signed.", variant=name) for name in changed)
+    stop_on(PIN_CHANGED.finding(f"In {release}, {name} is not what was signed.", variant=name) for name in changed)
 
 
 def _as_planned(data: Json, install_plan: InstallPlan) -> Json:

@@ -94,8 +94,8 @@ async def _accesses(objects: ObjectClient, plan: Plan) -> AsyncIterator[_Access]
         for route in hop.routes:
             for access in _of_route(route, plan):
                 yield access
-        if hop.operator:
-            async for access in _of_operator(objects, hop, hop.operator):
+        for install_plan in hop.install_plans:
+            async for access in _of_operator(objects, hop, install_plan):
                 yield access
 
 
@@ -121,7 +121,7 @@ def _of_route(route: CrdPlan, plan: Plan) -> Iterator[_Access]:
 
 async def _of_operator(objects: ObjectClient, hop: Hop, install_plan: InstallPlan) -> AsyncIterator[_Access]:
     needs: list[tuple[ObjectRef, tuple[str, ...]]] = [(ref, ("get",)) for ref in install_plan.workloads]
-    if hop.order is Order.STOPPED:
+    if hop.order is Order.STOPPED and install_plan is hop.operator:
         needs += [(ref, ("patch",)) for ref in install_plan.workloads]
     if install_plan.by in ("helm", "manifests"):
         needs += [(ref, ("get", "delete", "create")) for ref in install_plan.removes]

@@ -237,5 +237,4 @@ def not_accepted(plan: Plan, findings: Iterable[Finding]) -> list[Finding]:
 
 def own_releases(hops: Sequence[Hop]) -> set[str]:
     """Returns the Helm releases that the upgrade itself replaces."""
-    plans = [hop.operator for hop in hops if hop.operator and hop.operator.installed]
-    return {f"{one.storage_namespace or one.namespace}/{one.release}" for one in plans}
+    return {one.release_key for hop in hops for one in hop.install_plans if one.installed}

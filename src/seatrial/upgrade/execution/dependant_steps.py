@@ -166,9 +166,8 @@ async def _possible_moves_back(hop: HopRollback) -> Moves:
 
 def _repairer(hop: HopRun, moves: Moves, phase: str) -> Repairer:
     run, log = hop.run, _RecordedRepairs(hop, phase)
-    is_by_helm = hop.plan.operator is not None and hop.plan.operator.by == "helm"
     # The operator's step has the same name both ways.
     steps = [one for one in run.journal.events if (one.get("hop"), one.get("step")) == (hop.index + 1, Action.OPERATOR)]
     is_cut_short = bool(steps) and steps[-1]["event"] != "done"
-    ours = checks.own_releases([hop.plan]) if is_by_helm and is_cut_short else set()
+    ours = {one.release_key for one in hop.plan.install_plans if one.by == "helm" and is_cut_short}
     return Repairer(run.client, moves, run.timeout, run.options.limits, run.progress, log, ours)

@@ -131,6 +131,18 @@ class WithheldCrds(PlanModel):
     storage_namespace: str | None = None
 
 
+class FurtherRelease(PlanModel):
+    """A Helm release that the operator's step upgrades too. The hop's routes include its CRDs."""
+
+    release: str
+    from_version: str | None = None
+    version: str | None = None
+    # The releases go in the order of this number, which is 0 for the operator's.
+    position: int
+    install: InstallPlan
+    withheld: WithheldCrds | None = None
+
+
 class Hop(PlanModel):
     """The part of an upgrade that leads from one release to the next."""
 
@@ -141,10 +153,22 @@ class Hop(PlanModel):
     routes: list[CrdPlan]
     operator: InstallPlan | None = None
     withheld: WithheldCrds | None = None
+    # They are listed as in the Upgrade file's `with`.
+    further: list[FurtherRelease] | None = None
     matrix: list[Cell] = []
     compatibility: str = "unverified"
     order: Order = Order.NO_OPERATOR
     steps: list[Step] = []
+
+    @property
+    def install_plans(self) -> list[InstallPlan]:
+        """Returns the operator's and those of the further releases, in the order in which they are carried out."""
+        plans = {0: self.operator} | {one.position: one.install for one in self.further or []}
+        return [plan for _, plan in sorted(plans.items()) if plan]
+
+    @property
+    def withholds_crds(self) -> bool:
+        return bool(self.withheld) or any(one.withheld for one in self.further or [])
 
 
 class ClusterIdentity(PlanModel):

@@ -113,6 +113,15 @@ class OperatorSpec(Strict):
     timeout: Duration | None = None
 
 
+class FurtherChart(Strict):
+    helm: Words
+    version: Words | None = None
+    values: list[str] = []
+    assignments: list[str] = Field(default=[], alias="set")
+    release: Name = Field(description="The installed Helm release that this chart upgrades.")
+    namespace: Name | None = None
+
+
 class Command(Strict):
     command: list[str] = Field(min_length=1)
     env: dict[str, str] = {}
@@ -144,6 +153,7 @@ class Spec(Strict):
     source: WrittenSource = Field(alias="from")
     to: WrittenSource
     via: list[WrittenSource] = []
+    further: list[FurtherChart] = Field(default=[], alias="with", description="Further releases of the same upgrade.")
     conversion: Words | None = None
     bridge: StrictBool = False
     dependants: Literal["refuse", "wait", "repair"] = Field(
@@ -167,6 +177,12 @@ class Spec(Strict):
         commands = self.rehearsal and self.rehearsal.operator
         if commands and len(commands.via) != len(self.via):
             raise ValueError("rehearsal.operator.via needs one command for each release in via")
+        return self
+
+    @model_validator(mode="after")
+    def _has_further_releases_only_in_one_hop(self) -> Self:
+        if self.further and self.via:
+            raise ValueError("with and via cannot be combined; make one upgrade for each release in via")
         return self
 
 
@@ -201,6 +217,14 @@ class UpgradeFile:
         spec = self.spec
         via = [(one, ("via", index)) for index, one in enumerate(spec.via)]
         return [self._source(one, keys) for one, keys in [(spec.source, ("from",)), *via, (spec.to, ("to",))]]
+
+    @property
+    def further_sources(self) -> list[ManifestSource]:
+        charts = [
+            one.model_dump(by_alias=True, exclude={"release", "namespace"}, exclude_none=True)
+            for one in self.spec.further
+        ]
+        return [self._source(chart, ("with", index)) for index, chart in enumerate(charts)]
 
     @property
     def commands(self) -> list[Command]:

@@ -27,7 +27,7 @@ from seatrial.rewrite.crd_install import without_server_fields
 from seatrial.rewrite.crds import old_stored_versions
 from seatrial.sandbox.webhook_proxy import Webhook
 from seatrial.upgrade.execution.crds import changes_nothing, has_same_spec
-from seatrial.upgrade.formats.plan import ActiveCrd, CrdPlan, Hop
+from seatrial.upgrade.formats.plan import ActiveCrd, CrdPlan, FurtherRelease, Hop
 from seatrial.upgrade.objects.bridge import bridge_between
 from seatrial.upgrade.objects.converter import Converter, SchemaFit
 from seatrial.upgrade.planning.hop_check import RuleChain, blocks_plan, chain_for, check_hop
@@ -62,9 +62,12 @@ class HopPlanner:
         # This maps each CRD's name to the key of its latest definition.
         self._latest_keys: dict[str, str] = {}
 
-    async def add(self, new: Release, install_plan: InstallPlan | None, is_last: bool) -> bool:
-        """Returns False if an error stands in the way."""
-        state = self.states[-1]
+    async def add(
+        self, new: Release, operator: InstallPlan | None, further: list[FurtherRelease], is_last: bool
+    ) -> bool:
+        """Returns False if an error stands in the way. `new` also has the CRDs of the further releases."""
+        state, hop = self.states[-1], Hop(release=new.name, routes=[], operator=operator, further=further or None)
+        install_plans = hop.install_plans
         chains = {name: chain_for(crd, new.crds, self._rules, is_last) for name, crd in state.crds.items()}
         result = await check_hop(state, new, chains, self._rules, self._webhook, self._progress)
         self.checks = total_checks([self.checks, result.checks])
@@ -74,17 +77,17 @@ class HopPlanner:
         converted, losses = state.objects.for_next_release(), _accepted_losses(result.findings)
         known_findings = len(self.findings)
         routes = [
-            self._plan_crd(crd, new.crds.get(name), chains[name], losses[name], install_plan, converted)
+            self._plan_crd(crd, new.crds.get(name), chains[name], losses[name], install_plans, converted)
             for name, crd in state.crds.items()
         ]
         routes += [
-            CrdPlan(crd=name, new=self._embed(crd, install_plan))
+            CrdPlan(crd=name, new=self._embed(crd, install_plans))
             for name, crd in new.crds.items()
             if name not in state.crds
         ]
-        migrated = _to_migrate(state.crds, new, install_plan)
+        migrated = _to_migrate(state.crds, new, install_plans)
         routes = [one.model_copy(update={"migrates_first": True}) if one.crd in migrated else one for one in routes]
-        self.hops.append(Hop(release=new.name, routes=routes, operator=install_plan))
+        self.hops.append(hop.model_copy(update={"routes": routes}))
         if self.findings[known_findings:]:
             return False
         crds = dict(new.crds)
@@ -117,7 +120,7 @@ class HopPlanner:
         new: Crd | None,
         chain: RuleChain,
         losses: _AcceptedLosses,
-        install_plan: InstallPlan | None,
+        install_plans: Sequence[InstallPlan],
         converted: ObjectSpool,
     ) -> CrdPlan:
         """It also adds the CRD's objects to `converted`, as the next release has them."""
@@ -144,9 +147,9 @@ class HopPlanner:
         )
         if new is None:
             return route
-        is_unchanged = changes_nothing(old, as_installed(new, install_plan))
+        is_unchanged = changes_nothing(old, as_installed(new, install_plans))
         changes: Json = {
-            "new": route.old if is_unchanged else self._embed(new, install_plan),
+            "new": route.old if is_unchanged else self._embed(new, install_plans),
             "migrates_first": _must_migrate_first(converter, summary),
         }
         active = _choose_active_crd(converter, summary, self._may_bridge)
@@ -161,9 +164,9 @@ class HopPlanner:
             changes |= {"bridge": key, "moves": True}
         return route.model_copy(update=changes)
 
-    def _embed(self, crd: Crd, install_plan: InstallPlan | None) -> str:
+    def _embed(self, crd: Crd, install_plans: Sequence[InstallPlan]) -> str:
         key = self._latest_keys[crd.name] = f"{crd.name}@{len(self.hops) + 1}"
-        self.crds[key] = as_installed(crd, install_plan).data
+        self.crds[key] = as_installed(crd, install_plans).data
         return key
 
     def _convert_objects(self, converter: Converter, before: ObjectSpool, after: ObjectSpool) -> None:
@@ -177,21 +180,21 @@ class HopPlanner:
             after.add(goal, converter.new.defaulted(converter.convert(data).data))
 
 
-def as_installed(crd: Crd, plan: InstallPlan | None) -> Crd:
+def as_installed(crd: Crd, plans: Sequence[InstallPlan]) -> Crd:
     """A chart may make up a CA each time it is rendered, so Helm is left to bring the caBundle."""
-    if plan and plan.by == "helm" and crd.name in plan.templated:
+    if plan := next((one for one in plans if one.by == "helm" and crd.name in one.templated), None):
         data = without_server_fields(crd, keeps_ca_bundle=False)
         return replace(crd, data=with_release_metadata(data, plan.namespace, str(plan.release)))
     return replace(crd, data=without_server_fields(crd))
 
 
-def _to_migrate(installed: Mapping[str, Crd], new: Release, install_plan: InstallPlan | None) -> set[str]:
+def _to_migrate(installed: Mapping[str, Crd], new: Release, install_plans: Sequence[InstallPlan]) -> set[str]:
     """A plan to a CRD that is installed already is its migration.
 
     An operator's release that changes other CRDs has another purpose, and rewrites no more objects than it must.
     """
     same = {name for name, crd in new.crds.items() if name in installed and has_same_spec(installed[name], crd)}
-    if install_plan and same != new.crds.keys():
+    if install_plans and same != new.crds.keys():
         return set()
     return {name for name in same if old_stored_versions(installed[name])}
 

@@ -1,7 +1,7 @@
 """Works out how each release's operator gets into the cluster, and what that deletes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -16,7 +16,6 @@ from seatrial.model.crd import Crd
 from seatrial.model.document import Json, ObjectRef, as_dict, is_built_in
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.install_plan import InstallPlan, digest_of_images
-from seatrial.model.progress import Progress
 from seatrial.model.release import Release
 from seatrial.model.rules.crds import HELM_DELETES_CRD
 from seatrial.model.rules.upgrade import DATA_KEPT, DELETES_DATA
@@ -25,7 +24,7 @@ from seatrial.model.text import join_names
 from seatrial.sources.helm_cli import helm_version
 from seatrial.upgrade.formats.upgrade_file import UpgradeFile
 from seatrial.upgrade.planning.helm_release import InstalledRelease
-from seatrial.upgrade.planning.release_run import by_helm, by_manifests, rehearse_releases
+from seatrial.upgrade.planning.release_run import by_helm, by_manifests
 
 InstallerKind = Literal["helm", "manifests", "gitops", "hand"]
 _PRUNE_OPT_OUTS = {"kustomize.toolkit.fluxcd.io/prune": "disabled", "argocd.argoproj.io/sync-options": "Prune=false"}
@@ -42,11 +41,14 @@ class InstallPlanner:
         installed: InstalledRelease | None,
         options: SourceOptions,
         namespace: str,
-        progress: Progress,
+        coming: Collection[Crd],
     ) -> None:
-        """`options` are those that the charts were rendered with, which name the release and its namespace."""
+        """`options` are those that the charts were rendered with, which name the release and its namespace.
+
+        `coming` are the CRDs that the upgrade's other releases bring.
+        """
         self._resources, self._request, self._installed = resources, request, installed
-        self._options, self._namespace, self._progress = options, namespace, progress
+        self._options, self._namespace, self._coming = options, namespace, coming
         # This is the release before the next hop, as far as it is known.
         self._before = _contents_of(before) if before else ReleaseManifests()
         if installed:
@@ -54,17 +56,22 @@ class InstallPlanner:
         # A release of CRDs alone has None.
         self.plans: list[InstallPlan | None] = []
         self.findings: list[Finding] = []
-        self.unverified: list[str] = []
 
-    async def add(self, release: Release, crds: Mapping[str, Crd]) -> None:
-        """`crds` are those that the cluster has today."""
-        by, after, plan = await self._choose_installer(release), _contents_of(release), None
+    async def for_sandbox(self, release: Release) -> Release:
+        """Returns the release with the `install` by which the sandbox runs it, if it can."""
+        by, installed = await self._choose_installer(release), self._installed
+        is_by_helm = by in ("helm", "gitops") and installed and installed.storage_namespace == installed.namespace
+        if installed and is_by_helm and release.chart:
+            return by_helm(installed, release, is_flux=by == "gitops")
+        if by == "manifests" and any(is_built_in(data["apiVersion"]) for data in release.manifests):
+            return by_manifests(release, self._namespace)
+        return replace(release, install=None)
+
+    async def add(self, release: Release, rendered: ReleaseManifests | None = None) -> None:
+        """`rendered` is what the real installer has made of the release in the sandbox."""
+        by, after, plan = await self._choose_installer(release), rendered or _contents_of(release), None
         if by:
-            plan = await self._plan_writes(by, release, after)
-            # Only the first hop starts from the cluster as it is.
-            if not self.plans and (rendered := await self._rehearse(by, release, crds)):
-                after, plan = rendered, await self._plan_writes(by, release, rendered)
-            plan = await self._with_deletes(plan, release, after)
+            plan = await self._with_deletes(await self._plan_writes(by, release, after), release, after)
         self.plans.append(plan)
         self._before = after
 
@@ -141,23 +148,6 @@ class InstallPlanner:
             templated=release.templated_crds if by in ("helm", "gitops") else [],
         )
 
-    async def _rehearse(self, by: InstallerKind, release: Release, crds: Mapping[str, Crd]) -> ReleaseManifests | None:
-        """Returns what the real Helm renders. It may refuse for now, as when it needs what an earlier step brings."""
-        installed = self._installed
-        is_by_helm = by in ("helm", "gitops") and installed and installed.storage_namespace == installed.namespace
-        if installed and is_by_helm and release.chart:
-            release = by_helm(installed, release, is_flux=by == "gitops")
-        elif by == "manifests" and any(is_built_in(data["apiVersion"]) for data in release.manifests):
-            release = by_manifests(release, self._namespace)
-        else:
-            return None
-        cluster, version = self._resources.client.target, self._options.kube_version
-        rehearsed = await rehearse_releases(cluster, version, crds, [release], self._progress)
-        self.findings += rehearsed.findings
-        if is_by_helm and not rehearsed.contents[0]:
-            self.unverified.append("whether Helm takes the upgrade, and what it deletes, since it refuses it today")
-        return rehearsed.contents[0]
-
     async def _with_deletes(self, plan: InstallPlan, release: Release, after: ReleaseManifests) -> InstallPlan:
         before = await self._refs(self._before.manifests, release)
         is_by_helm = bool(plan.installed)
@@ -199,7 +189,9 @@ class InstallPlanner:
         return hooks
 
     async def _with_namespaces(self, manifests: Sequence[Json], release: Release) -> list[Json]:
-        return await with_namespaces(self._resources, manifests, self._namespace, release.crds.values())
+        return await with_namespaces(
+            self._resources, manifests, self._namespace, [*self._coming, *release.crds.values()]
+        )
 
     async def _refs(self, manifests: Sequence[Json], release: Release) -> list[ObjectRef]:
         return list(map(ref_of, await self._with_namespaces(manifests, release)))

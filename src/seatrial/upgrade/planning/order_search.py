@@ -164,7 +164,13 @@ class OrderSearch:
                 part = f"converting and migrating {name}, which needs its webhook"
                 self.mark_unverified(STEPS, (index, name), part, _NAME_A_WEBHOOK)
         hops = [
-            hop.model_copy(update={"operator": None, "routes": [one for one in hop.routes if one.crd not in left_out]})
+            hop.model_copy(
+                update={
+                    "operator": None,
+                    "further": None,
+                    "routes": [one for one in hop.routes if one.crd not in left_out],
+                }
+            )
             for hop in plan.hops
         ]
         return plan.model_copy(update={"hops": [with_steps(hop, Order.NO_OPERATOR, plan) for hop in hops]})

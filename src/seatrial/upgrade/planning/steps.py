@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from seatrial.conversion.rules import ObjectType
 from seatrial.model.document import split_api_version
+from seatrial.model.install_plan import InstallPlan
 from seatrial.model.text import join_names, pluralize
 from seatrial.upgrade import owners
 from seatrial.upgrade.compiled_plan import CompiledPlan
@@ -148,7 +149,8 @@ def _can_go_first(hop: Hop) -> bool:
     """Helm and GitOps tools bring the release's own CRDs with the operator."""
     assert hop.operator
     held = {route.crd for route in hop.routes if route.active_crd is not ActiveCrd.NEW}
-    return not (held if hop.operator.by == "gitops" else held.intersection(hop.operator.templated))
+    templated = {name for plan in hop.install_plans for name in plan.templated}
+    return not (held if hop.operator.by == "gitops" else held & templated)
 
 
 def _names(routes: Sequence[CrdPlan]) -> str:
@@ -181,15 +183,18 @@ def _finish_text(held: Sequence[CrdPlan]) -> str:
 
 
 def _operator_text(hop: Hop) -> str:
-    if hop.operator is None:
-        return ""
+    first, *later = map(_release_text, hop.install_plans)
+    return " ".join([first, *(f"Then {one[0].lower()}{one[1:]}" for one in later)])
+
+
+def _release_text(plan: InstallPlan) -> str:
+    until = ", and wait until it runs." if plan.workloads else "."
     return {
-        "helm": f"Run `helm upgrade` on {hop.operator.namespace}/{hop.operator.release}, and wait until it runs.",
-        "manifests": f"Apply {pluralize(len(hop.operator.writes), 'manifest')} of the operator, "
-        "and wait until it runs.",
+        "helm": f"Run `helm upgrade` on {plan.namespace}/{plan.release}{until}",
+        "manifests": f"Apply {pluralize(len(plan.writes), 'manifest')} of the operator{until}",
         "gitops": "Wait until the GitOps tool has delivered the new operator.",
         "hand": "Have someone replace the operator, since the release has no manifests.",
-    }[hop.operator.by]
+    }[plan.by]
 
 
 def git_changes(plan: Plan, managed: owners.Managed) -> list[str]:
@@ -215,6 +220,8 @@ def _git_changes_of_step(hop: Hop, action: Action, compiled: CompiledPlan) -> It
             yield owners.CRDS, f"take the CRDs {join_names(names)} from {hop.release}."
     elif action is Action.OPERATOR and hop.operator:
         yield owners.OPERATOR, f"take the operator from {hop.release}."
+        for one in hop.further or []:
+            yield owners.OPERATOR, f"take the release {one.install.release_key} from {one.release}."
     elif action in (Action.MIGRATE_FIRST, Action.MOVE):
         routes = [
             one for one in hop.routes if (one.moves if action is Action.MOVE else one.migrates_first and not one.moves)

@@ -121,6 +121,8 @@ def scope(plan: Plan, digest: str) -> Section:
     for hop in plan.hops:
         if hop.operator:
             lines += [f"Pinned: {name} of {hop.release}, {digest}" for name, digest in hop.operator.pins.items()]
+        for one in hop.further or []:
+            lines += [f"Pinned: {name} of {one.release}, {digest}" for name, digest in one.install.pins.items()]
     for check in plan.own_checks or ():
         lines.append(f"Check: {check.name}, which runs {check.program}")
         lines += [f"Pinned: {name} of the check {check.name}, {digest}" for name, digest in check.pins.items()]
@@ -148,9 +150,11 @@ def steps(plan: Plan) -> Section:
     if plan.own_checks:
         names = join_names(f"{check.name} ({check.program})" for check in plan.own_checks)
         blocks.append(f"These checks must pass before the change, after each wave and at the end: {names}.")
-    for hop in hops:
-        if hop.operator:
-            blocks += _deletions(hop.operator)
+    install_plans = [one for hop in hops for one in hop.install_plans]
+    if helm := next((one.helm for one in install_plans if one.helm), None):
+        blocks.append(f"The plan was made with Helm {helm}.")
+    for install_plan in install_plans:
+        blocks += _deletions(install_plan)
     given_up = [
         f"{route.crd} {key}: {join_names(paths)}"
         for hop in plan.hops

@@ -118,14 +118,14 @@ def secrets_in_cluster(record: Record) -> list[str]:
         install_plan, state = hop.operator, record.state(number - 1)
         if not (install_plan and state and record.journal.has_begun(APPLY, number - 1, Action.OPERATOR)):
             continue
-        if install_plan.by == "helm":
-            selector = f"owner=helm,name={install_plan.release},status in (superseded,failed)"
+        for by_helm in (one for one in hop.install_plans if one.by == "helm"):
+            selector = f"owner=helm,name={by_helm.release},status in (superseded,failed)"
             found.append(
-                f"Helm keeps the values and the Secrets of each earlier revision of {install_plan.release}. {_WHEN}: "
-                f"kubectl delete secret --namespace {install_plan.namespace} --selector '{selector}'"
+                f"Helm keeps the values and the Secrets of each earlier revision of {by_helm.release}. {_WHEN}: "
+                f"kubectl delete secret --namespace {by_helm.namespace} --selector '{selector}'"
             )
         # A rollback deletes its copies.
-        elif install_plan.by == "manifests" and record.status is not RunStatus.ROLLED_BACK:
+        if install_plan.by == "manifests" and record.status is not RunStatus.ROLLED_BACK:
             secrets = backed_up(install_plan, state["operator"])
             selector = f"{BACKUP_LABEL}={step_name(record.id, number)}"
             for namespace in sorted({str(ref.namespace) for ref in secrets}):

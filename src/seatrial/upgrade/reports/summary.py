@@ -47,8 +47,8 @@ def _changes(plan: Plan) -> Iterator[str]:
         lead = f"For {hop.version or hop.release}: " if len(plan.hops) > 1 else ""
         parts = list(_changes_of_hop(plan, hop))
         yield from (f"{lead}{part}" for part in _at_most(parts, plan_report.STEPS))
-        if hop.operator and hop.operator.removes:
-            yield f"{lead}These are deleted: {join_names(map(str, hop.operator.removes))}."
+        if removed := [str(ref) for one in hop.install_plans for ref in one.removes]:
+            yield f"{lead}These are deleted: {join_names(removed)}."
     yield from dependant_report.about_dependants(plan)
     given_up = {key for hop in plan.hops for route in hop.routes for key in route.dropped}
     if given_up:
@@ -60,6 +60,9 @@ def _changes_of_hop(plan: Plan, hop: Hop) -> Iterator[str]:
         start = f" from {hop.from_version}" if hop.from_version else ""
         goal = f"{start} to {hop.version}" if hop.version else ""
         yield f"{_METHODS[hop.operator.by]}{goal}, in the namespace {hop.operator.namespace}."
+    for one in hop.further or []:
+        when = "Before" if one.position < 0 else "After"
+        yield f"{when} the operator, Helm upgrades {one.install.release_key} from {one.from_version} to {one.version}."
     if changed := [plan.crd(route.new).kind for route in hop.routes if route.changes_crd]:
         yield f"{pluralize(len(changed), 'CRD changes', 'CRDs change')}: {join_names(changed)}."
     for route in (one for one in hop.routes if one.objects and (one.moves or one.migrates_first)):
