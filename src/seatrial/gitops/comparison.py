@@ -54,6 +54,12 @@ class NodePair:
         return all(node.is_rendered for node in self.nodes)
 
     @property
+    def failed(self) -> list[Node]:
+        """Returns the sides that could not be rendered. A download that both lack is no part of the change."""
+        old, new = (node.rendering.missed if node else None for node in (self.old, self.new))
+        return [] if old and old == new else [node for node in self.nodes if node.rendering.failure]
+
+    @property
     def versions(self) -> list[VersionChange]:
         return version_changes(self.old.deployable, self.new.deployable) if self.old and self.new else []
 
@@ -86,14 +92,13 @@ class Comparison:
 
     def is_known(self, pair: NodePair) -> bool:
         """Nothing follows from what is missing from a rendering that failed, or from one that it leads to."""
-        nodes = (one for node in pair.nodes for above in node.lineage for one in self.pair_of(above).nodes)
+        lineage = [self.pair_of(above) for node in pair.nodes for above in node.lineage]
         if pair.old and pair.new:
-            own = pair.nodes
-            return not any(one.rendering.is_unbuilt or (one in own and one.rendering.failure) for one in nodes)
+            return not (pair.failed or any(node.rendering.is_unbuilt for one in lineage for node in one.nodes))
         # What an ApplicationSet or a helmfile gives has other names once that cannot be expanded.
         side, other = (self.before, self.after) if pair.old else (self.after, self.before)
         is_unexpanded = any(_maker(side, node) in self._unexpanded[other] for node in pair.node.lineage)
-        return not (is_unexpanded or any(one.rendering.failure for one in nodes))
+        return not (is_unexpanded or any(one.failed for one in lineage))
 
     def render(self, pairs: Iterable[NodePair]) -> None:
         """Renders these on both sides, and then all that turns out to have changed."""

@@ -98,6 +98,8 @@ class RenderResult:
     failed_kinds: frozenset[str] | None = None
     # These files could not be parsed.
     faults: dict[str, SeatrialError] = field(default_factory=dict)
+    # These remote resources could not be downloaded, and all else was built.
+    missed: frozenset[str] = frozenset()
     # The documents are as their files have them, since their overlay did not build.
     is_unbuilt: bool = False
     chart: ChartContents | None = None

@@ -4,6 +4,7 @@ It starts at the entry points, and follows each deployer to what it names. A dep
 rendered only when something asks for it.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Executor
@@ -29,6 +30,7 @@ from seatrial.model.document import Document, Origin, group_and_kind
 from seatrial.model.errors import SeatrialError
 from seatrial.model.progress import Progress
 
+_IS_ABOUT_DOWNLOAD = re.compile("could not (download|fetch)").search
 _DEEPEST = 12
 _MOST_DEPLOYABLES = 50_000
 _IN_CLUSTER = "in-cluster"
@@ -81,7 +83,7 @@ class Node:
         deployable = self.deployable
         if deployable.remedy:
             return deployable.remedy
-        is_fetched = self.rendering.install or not deployable.versions
+        is_fetched = not _IS_ABOUT_DOWNLOAD(self.rendering.failure)
         if self.unknown_variables and (is_fetched or "${" in deployable.version + self.rendering.failure):
             return variables_remedy(self.unknown_variables)
         if not is_fetched:

@@ -129,9 +129,11 @@ class EntryPoints:
         naming = (one for one in _parents(path) if not self._inputs[path].isdisjoint(self._named_in.get(one, ())))
         folder = next(naming, "")
         documents = (one for file in self._inputs[path] for one in self._index.documents(file))
-        is_flux = folder and any(names_folder(one, folder) for one in documents)
+        is_bootstrap = any(
+            names_folder(one, folder) and text_at(one.data, "metadata", "name") == "flux-system" for one in documents
+        )
         # A folder that something else deploys too is only a part of that one's cluster.
-        return folder if is_flux or (folder and self._named_in.keys().isdisjoint(_parents(folder))) else ""
+        return folder if is_bootstrap or self._named_in.keys().isdisjoint(_parents(folder)) else ""
 
     def _chart(self, name: str, folder: str, where: Location) -> list[Deployable]:
         """Nothing says which values it gets, so it is rendered with its own, and with each values file beside them."""

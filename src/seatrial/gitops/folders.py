@@ -75,15 +75,17 @@ def overlay(
             return as_written(snapshot, parts)
         build = partial(kustomize.build, snapshot, remotes, name, folder, parts, additions, served)
         try:
-            return RenderResult([(document, CrdDelivery.UNKNOWN) for document in build()])
+            documents, missed = build()
         except SeatrialError as error:
             written = as_written(snapshot, sorted(inputs.manifests))
             # Without the files that do not parse, the rest can still be checked as it is deployed.
             with contextlib.suppress(SeatrialError):
                 if written.faults:
-                    rest = [(document, CrdDelivery.UNKNOWN) for document in build(written.faults.keys())]
+                    rest = [(document, CrdDelivery.UNKNOWN) for document in build(written.faults.keys())[0]]
                     return replace(written, documents=rest, summary=SourceSummary())
             return replace(written, failure=written.failure or str(error), failed_kinds=None, is_unbuilt=True)
+        delivered = [(document, CrdDelivery.UNKNOWN) for document in documents]
+        return RenderResult(delivered, failure=next(iter(missed.values()), ""), missed=frozenset(missed))
 
     # Downloads that are alike on both sides cannot be what changed, so only their addresses tell versions apart.
     return Deployable(

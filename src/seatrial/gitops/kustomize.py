@@ -9,7 +9,7 @@ import posixpath
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs
@@ -95,10 +95,11 @@ def build(
     additions: Json,
     served: tuple[str, ...],
     left_out: Collection[str] = (),
-) -> list[Document]:
+) -> tuple[list[Document], dict[str, str]]:
     """Builds `folder`, which holds `parts`, with the further keys `additions` and without the files `left_out`.
 
     Flux and Argo CD add those keys to a folder's own kustomization. So its patches act after their components.
+    It also returns why each remote resource that it had to leave out could not be downloaded.
     """
     with StagingFolder() as staging:
         writer = _Writer(snapshot, remotes, staging, served, "repository", left_out=left_out)
@@ -109,7 +110,7 @@ def build(
             generated = Document({"resources": [f"./{part}" for part in parts]}, UNKNOWN_ORIGIN)
             writer.write(_with_additions(generated, ".", additions), ".", place := "top")
         documents = build_overlay(ManifestSource(SourceForm.KUSTOMIZE, name, str(staging.root / place)), staging.root)
-        return [Document(one.data, staging.origin_of(one.origin) or UNKNOWN_ORIGIN) for one in documents]
+        return [Document(one.data, staging.origin_of(one.origin) or UNKNOWN_ORIGIN) for one in documents], writer.missed
 
 
 def _with_additions(own: Document, folder: str, additions: Json) -> Document:
@@ -162,16 +163,18 @@ class _Writer:
         self._snapshot, self._remotes, self._stage, self._served = snapshot, remotes, staging, served
         self._base, self._named_at, self._left_out = base, named_at, left_out
         self._written: set[str] = set()
+        self.missed: dict[str, str] = {}
         self._serials = itertools.count()
 
     def write(self, document: Document, folder: str, place: str) -> None:
         settings = self._with_files(document.data, "", folder, place)
         for key in (*_OBJECT_KEYS, *_PLUGIN_KEYS):
-            settings[key] = [
+            entries = (
                 self._entry(str(written), key, document.origin.locate((key, index)), folder, place)
                 for index, written in enumerate(list_at(document.data, key))
                 if join(folder, str(written)) not in self._left_out
-            ]
+            )
+            settings[key] = list(filter(None, entries))
         for index, chart in enumerate(list_at(document.data, "helmCharts")):
             where = document.origin.locate(("helmCharts", index, "version"))
             rendering = self._chart(document.data, folder, chart, where).render(self._served)
@@ -183,7 +186,9 @@ class _Writer:
         if "helmChartInflationGenerator" in settings:
             raise SeatrialError("helmChartInflationGenerator is not supported; `kustomize edit fix` converts it")
         source = self._source(Location(document.origin.start.file, 1)) if document.origin.start.file else None
-        self._stage.write(f"{place}/kustomization.yaml", orjson.dumps(kept or {"resources": []}), source)
+        # kustomize refuses an empty kustomization, which Flux takes.
+        kept.setdefault("buildMetadata", ["originAnnotations"])
+        self._stage.write(f"{place}/kustomization.yaml", orjson.dumps(kept), source)
 
     def overlay(self, folder: str, where: Location) -> str:
         """Returns its path in the staging folder."""
@@ -196,15 +201,24 @@ class _Writer:
         return place
 
     def _entry(self, written: str, key: str, where: Location, folder: str, place: str) -> str:
+        """Returns its staged name, or nothing for a resource that cannot be downloaded."""
         if key in _PLUGIN_KEYS and "\n" in written and any(one.is_manifest for one in parse(written, str(where))):
             return self._add_file(place, "plugin.yaml", written.encode(), where)
         if (target := join(folder, written)) in self._snapshot.files:
             for file in _named_by_plugins(self._snapshot, folder, target) if key in _PLUGIN_KEYS else ():
                 self._file(file, folder, place)
             return self._file(target, folder, place)
-        if _IS_FILE_ADDRESS(written):
-            return self._add_file(place, "download.yaml", self._remotes.file(written), where)
-        staged = self._remote(written, where) if _IS_REMOTE(written) else self.overlay(target, where)
+        if not _IS_REMOTE(written):
+            return "./" + posixpath.relpath(f"/{self.overlay(target, where)}", f"/{place}")
+        try:
+            if _IS_FILE_ADDRESS(written):
+                return self._add_file(place, "download.yaml", self._remotes.file(written), where)
+            staged = self._remote(written, where)
+        except SeatrialError as error:
+            if key != "resources" or self._named_at:
+                raise
+            self.missed[written] = str(error)
+            return ""
         return "./" + posixpath.relpath(f"/{staged}", f"/{place}")
 
     def _remote(self, written: str, where: Location) -> str:
@@ -279,7 +293,13 @@ class _Writer:
 
 
 def _settings(snapshot: Snapshot, path: str) -> Document:
-    for document in parse(snapshot.text(path), snapshot.files[path].path):
+    return _parsed(snapshot.files[path].path, snapshot.text(path))
+
+
+@lru_cache(maxsize=10_000)
+def _parsed(path: str, text: str) -> Document:
+    """Many overlays share a base or a component, on both sides of a change."""
+    for document in parse(text, path):
         spelt = {_SPELLINGS.get(key.casefold(), key): value for key, value in as_dict(document.data).items()}
         return Document(spelt, document.origin)
     return Document({}, Origin(Location(path, 1)))

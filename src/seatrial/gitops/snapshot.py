@@ -10,7 +10,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -104,6 +104,8 @@ def committed(repository: Path, commit: str, flags: Sequence[str] = ()) -> Itera
     with git.open_blobs(commit, repository, flags) as revision:
         lock = threading.Lock()
 
+        # Overlays share files, and each asks for them several times.
+        @lru_cache(maxsize=20_000)
         def read(path: str, blob: str) -> bytes:
             with lock:
                 stored = revision.with_id(blob)

@@ -37,7 +37,7 @@ def causes_of(comparison: Comparison, pair: NodePair) -> Iterator[Cause]:
     if fails_in_helm(comparison, pair):
         return
     for node, when in ((new, "after"), (old, "before")):
-        if node and node.rendering.failure:
+        if node and node in pair.failed:
             yield Cause(f"it could not be rendered as it is {when} the change: {node.rendering.failure}", node.remedy)
             return
     if new and new.deployable.caveat:

@@ -84,8 +84,7 @@ def fails_in_helm(comparison: Comparison, source: NodePair) -> bool:
     if not (new and new.deployable.policy.runs_helm and new.rendering.failure and new.rendering.install):
         return False
     is_whole = not (new.deployable.missing_values or new.unknown_variables)
-    others = (one for above in new.lineage for one in comparison.pair_of(above).nodes if one is not new)
-    return is_whole and not any(one.rendering.failure for one in others)
+    return is_whole and all(one is new for above in new.lineage for one in comparison.pair_of(above).failed)
 
 
 def batches(upgrades: list[Upgrade]) -> list[list[Upgrade]]:
