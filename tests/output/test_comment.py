@@ -94,13 +94,19 @@ def test_every_format_stays_within_githubs_limits_whatever_the_report_holds():
 
 def test_findings_about_a_release_read_well_and_get_the_line_of_the_bump():
     values = [rule_named("value-ignored").finding("No effect now.", path=("old", f"key{n}")) for n in range(22)]
+    values[2] = replace(values[2], fix="Move it to new.key2.")
+    values.insert(0, values.pop(2))
     owner = {"owner": {"kind": "Widget", "namespace": "shop", "name": "basket"}, "log": ["panic: no size"]}
     workload = ObjectRef("apps/v1", "StatefulSet", "shop", "db")
     failure = rule_named("release-upgrade-fails").finding("It is immutable.", object=workload, extra=owner)
     report = bump([failure, *values])
     for output in ("text", "markdown", "github"):
         page = shown(output, report)
-        assert (page.count("No effect now."), "22 values" in page, "old.key2" in page) == (1, True, True)
+        assert (page.count("No effect now."), "22 values" in page, "old.key2: Move it to new.key2." in page) == (
+            1,
+            True,
+            True,
+        )
         assert "StatefulSet shop/db (of Widget shop/basket)" in page
         assert "panic: no size" in page
     assert shown("github", report).count(" file=infra/widgets.yaml,line=9,") == 2

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from seatrial.model.document import Location, ObjectRef
 from seatrial.model.findings import Finding, Report, Severity
@@ -21,8 +22,8 @@ class Entry:
     places: list[Finding]
     # There is one for each thing that the cause does there, such as losing a value and breaking apply.
     effects: list[Finding]
-    # It folds findings of one rule whose messages differ, so each place gives its own.
-    lists_messages: bool = False
+    # It folds findings that differ in this, so each place gives its own.
+    listed: Literal["", "message", "fix"] = ""
 
     @property
     def severity(self) -> Severity:
@@ -33,6 +34,11 @@ class Entry:
         """It is a schema change whose objects, affected or not checked, have entries of their own."""
         first = self.places[0]
         return first.is_counted and first.severity is Severity.WARNING and first.hits != 0
+
+    @property
+    def is_about_values(self) -> bool:
+        """Each value needs an edit of its own, so more of them are shown than of other places."""
+        return self.places[0].rule == VALUE_IGNORED.name
 
     @property
     def is_harmless(self) -> bool:
@@ -59,7 +65,7 @@ class Entry:
         versions = join_names(dict.fromkeys(place.version for place in self.places if place.version))
         crds = {place.crd for place in self.places}
         if crds == {None}:
-            noun = "value" if first.rule == VALUE_IGNORED.name else "field"
+            noun = "value" if self.is_about_values else "field"
             if len(paths) > 1:
                 return pluralize(len(paths), noun)
             return paths.pop() or pluralize(len(self.places), "place")
@@ -74,7 +80,8 @@ class Entry:
 
     def describe(self, place: Finding) -> str:
         """Tells one place from the others, apart from its file."""
-        return ": ".join(filter(None, [subject_of(place), place.message if self.lists_messages else ""]))
+        own = {"": "", "message": place.message, "fix": place.fix}[self.listed]
+        return ": ".join(filter(None, [subject_of(place), "" if own == self.effects[0].fix else own]))
 
     def as_text(self) -> str:
         """Returns the text for a format that shows each cause by itself."""
@@ -146,6 +153,8 @@ def subject_of(finding: Finding) -> str:
 
 
 def headline_of(finding: Finding) -> str:
+    if finding.rule == VALUE_IGNORED.name:
+        return f"The value {finding.headline}"
     return f"{subject_of(finding)} {finding.says(finding.path)}".strip() if finding.object else finding.headline
 
 
@@ -179,18 +188,27 @@ def entries(findings: Iterable[Finding]) -> list[Entry]:
 
 
 def _folded(found: Iterable[Entry]) -> Iterator[Entry]:
-    """Joins the many warnings of one rule that have one next step, such as a lost short name for each CRD."""
+    """Joins a release's ignored values, and one rule's many like warnings, such as a lost short name for each CRD."""
+    values: dict[Hashable, list[Entry]] = defaultdict(list)
     alike: dict[Hashable, list[Entry]] = defaultdict(list)
     for index, entry in enumerate(found):
         first = entry.effects[0]
         is_minor = first.severity is not Severity.ERROR and not (first.unverified or first.is_counted or first.witness)
-        alike[(label(first), first.fix) if is_minor and not (first.object or first.path) else index].append(entry)
+        if entry.is_about_values:
+            values[label(first), first.message].append(entry)
+        elif is_minor and not (first.object or first.path):
+            alike[label(first), first.fix].append(entry)
+        else:
+            alike[index].append(entry)
     for group in alike.values():
-        if len(group) <= _MOST_ALIKE:
-            yield from group
-            continue
         places = [place for entry in group for place in entry.places]
-        yield Entry(places, [replace(places[0], message=f"{len(places):,} findings.")], lists_messages=True)
+        if len(group) > _MOST_ALIKE:
+            yield Entry(places, [replace(places[0], message=f"{len(places):,} findings.")], listed="message")
+        else:
+            yield from group
+    for group in values.values():
+        places = [place for entry in group for place in entry.places]
+        yield Entry(places, [replace(places[0], fix=VALUE_IGNORED.advice)], listed="fix") if group[1:] else group[0]
 
 
 def _urgency(entry: Entry) -> tuple[int, bool, bool, bool]:

@@ -160,8 +160,9 @@ def _with_commands(text: str, options: RenderOptions) -> str:
 
 def _row(entry: Entry, options: RenderOptions) -> str:
     first = entry.effects[0]
-    # Each object is a place to edit. The CRDs of a chart are only examples.
-    shown = entry.places if options.verbose else entry.places[: PLACES_SHOWN if first.object else _CRDS_SHOWN]
+    # Each object or value is a place to edit. The CRDs of a chart are only examples.
+    most = PLACES_SHOWN if first.object or entry.is_about_values else _CRDS_SHOWN
+    shown = entry.places if options.verbose else entry.places[:most]
     where = [f"**{clipped(first.group, options, 100)}**"] if first.group else []
     shares_line = len({place.location for place in entry.places}) == 1
     if shares_line:

@@ -18,6 +18,7 @@ def report_schema() -> Json:
         owner=ref,
         release=_TEXT,
         log=_list(_TEXT),
+        fields=_list(_TEXT),
         location=location,
         hits=_COUNT,
         clusters=_list(_TEXT),

@@ -25,7 +25,7 @@ from seatrial.output.escaping import in_log, terminal
 _SCREEN_LINES = 36
 # Notes get less room, so that a harmless upgrade fits a small terminal.
 _NOTE_LINES = 12
-_PLACES_SHOWN = 3
+_PLACES_SHOWN, _VALUES_SHOWN = 3, 10
 _RED, _YELLOW, _GREEN, _DIM, _BOLD = "1;31", "1;33", "1;32", "2", "1"
 _COLORS = {"breaking": _RED, "error": _RED, "review": _YELLOW, "warning": _YELLOW, "compatible": _GREEN, "info": _DIM}
 
@@ -90,7 +90,8 @@ def _entry(entry: Entry, options: RenderOptions) -> Iterator[str]:
     if witness := witness_of(entry.places[0]):
         yield "  " + terminal(f"{entry.witness_label}: {witness}")
     if len(entry.places) > 1:
-        for place in places_of(entry, None if options.verbose else _PLACES_SHOWN):
+        most = _VALUES_SHOWN if entry.is_about_values else _PLACES_SHOWN
+        for place in places_of(entry, None if options.verbose else most):
             yield "    " + terminal(place)
 
 
