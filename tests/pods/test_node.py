@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from cryptography import x509
 
+from seatrial.kube.server_errors import without_proxy_error
 from seatrial.kube.waiting import WaitTimeoutError, wait_until
 from seatrial.model.progress import Progress
 from seatrial.pods.images import ImageStore
@@ -317,3 +318,5 @@ def test_certificates_are_supplied_and_the_server_calls_the_pod(harness):
 
     harness.until(lambda: "does not look like a TLS" in refusal())
     assert harness.log("hook")[:3] == ["ca.crt", "tls.crt", "tls.key"]
+    harness.run(harness.node.stop())
+    assert without_proxy_error(refusal()) == "nothing answers for its webhook at hook.certs.svc:443."

@@ -105,6 +105,12 @@ def denial_reason(message: str) -> str:
     return message.partition(" denied the request")[2].removeprefix(":").strip()
 
 
+def without_proxy_error(message: str) -> str:
+    """A sandbox's proxy refuses a webhook that no pod serves, in words that blame the sandbox and name a random IP."""
+    found = re.search(r'Post "https://([^/"?]+)[^"]*": proxy error from .* code 403', message)
+    return f"nothing answers for its webhook at {found[1]}." if found else message
+
+
 def is_from_admission_webhook(message: str) -> bool:
     """Says whether an admission webhook refused the request, or could not be asked."""
     return bool(denial_reason(message)) or "failed calling webhook" in message

@@ -162,12 +162,13 @@ class FailureReview:
         unread = control.activity.read - seen.activity.read
         for key in self.checked.keys() & control.objects.keys():
             if key.resource in seen.unreadable.keys() - control.unreadable.keys():
-                reason = self.redactor.text(seen.unreadable[key.resource])
+                reason = self.redactor.text(server_errors.without_proxy_error(seen.unreadable[key.resource]))
                 messages[key] = f"Under the {side} release it cannot be read: {reason}"
             elif key.resource in unread and key in seen.objects:
                 messages[key] = f"The {side} operator never reads objects of this kind."
             elif key in seen.denied.keys() - control.denied.keys() and not server_errors.denier(seen.denied[key]):
-                messages[key] = f"It cannot be written any more: {self.redactor.text(seen.denied[key])}"
+                reason = self.redactor.text(server_errors.without_proxy_error(seen.denied[key]))
+                messages[key] = f"It cannot be written any more: {reason}"
         new_lines = logs.without_lines_like(seen.log, control.log)
         for index, key in enumerate(sorted(messages.keys() & self.checked.keys())):
             log = logs.relevant_lines(new_lines, [key.name]) if index < _OBJECTS_WITH_LOG else []
