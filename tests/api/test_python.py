@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from seatrial import api
+from tests.support.chart_folders import config_map, write_chart
 from tests.support.command import seatrial
 from tests.support.schemas import validate_report
 from tests.support.sources import NEW, OLD, write_files
+from tests.support.tools import path_with
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "widgets"
@@ -54,3 +56,13 @@ def test_what_cannot_run_raises_one_kind_of_error():
         api.check(EXAMPLE / "old", "missing")
     with pytest.raises(api.SeatrialError, match="no such chart"):
         api.diff(EXAMPLE / "old", api.Chart("missing"))
+
+
+def test_the_fixture_upgrades_and_rolls_back_with_the_real_helm(seatrial_sandbox, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", path_with("helm"))
+    chart = write_chart(tmp_path / "chart", {"templates/a.yaml": config_map("settings", colour="{{ .Values.colour }}")})
+    for colour in ("red", "blue"):
+        seatrial_sandbox.helm_upgrade("shop/widgets", chart, set=[f"colour={colour}"])
+        assert seatrial_sandbox.get("v1", "ConfigMap", "settings", "shop")["data"] == {"colour": colour}
+    seatrial_sandbox.helm_rollback("shop/widgets")
+    assert seatrial_sandbox.get("v1", "ConfigMap", "settings", "shop")["data"] == {"colour": "red"}

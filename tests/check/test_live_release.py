@@ -51,6 +51,7 @@ def test_the_live_values_owners_and_lookups_count_and_the_next_steps_work(cluste
     before = state()
     result = seatrial("check", "cluster:", new, "-o", "json", env=env)
     report = result.json()
+    assert all("object" in one for one in report["findings"]), result.stdout
     found = {(one["object"]["name"], one.get("path")): one for one in report["findings"]}
 
     assert (result.returncode, report["title"]) == (1, f"{name} 1.0.0 → 2.0.0")

@@ -172,6 +172,8 @@ def test_every_refused_field_is_named_without_its_value_and_so_is_what_goes_afte
         ("release-upgrade-fails", "second", "spec.ports"),
         ("release-upgrade-fails", "web", "spec.selector"),
         ("release-deletes-data", "later", ""),
+        # Helm 3 cannot roll back to an object that the failed revision lacks and the cluster still has.
+        *([("rollback-blocked", None, "")] if outcome.major == 3 else []),
     }
     assert found["release-upgrade-fails", "web", "spec.selector"].fix.endswith(
         "delete deployment web --namespace refused"

@@ -205,6 +205,7 @@ def test_helm_deletes_only_what_the_plan_names_even_if_it_is_killed(release):
     assert about(planned, "release-data-kept") == {"basket", "ledger", f"{name}-data", world.name}
     assert names(release.delivery["keeps"]) == about(planned, "release-data-kept") | {"pinned"}
     assert "helm-values-kept" in rules(planned)
+    assert release.delivery["helm"] in release.helm("version", "--short")
 
     release.put(thing("ConfigMap", "switch"))
     assert errors(world.run("apply")) == {("delete-not-planned", "optional", None)}
@@ -389,3 +390,16 @@ def test_a_failed_helm_upgrade_is_undone_and_its_error_quotes_no_value(release):
     assert "made-up" not in said and base64.b64encode(PASSWORD.encode()).decode()[:8] not in said
     assert (release.running(), set(release.present("ConfigMap"))) == (("1", {}), {"obsolete"})
     assert release.statuses()[-1] == "deployed"
+
+
+def test_plan_refuses_an_upgrade_that_only_a_real_helm_upgrade_shows_to_fail(release):
+    world, moved = release.world, release.operator("2")
+    release.helm("install", "other-name", release.chart("one", release.operator("1"), crds=[release.old_crd]))
+    moved["spec"]["selector"]["matchLabels"]["tier"] = "platform"
+    release.chart("two", moved, crds=[release.new_crd], name="renamed")
+    release.describe()
+
+    result = world.run("plan", f"--release={release.name}/other-name")
+
+    assert errors(result) == {("release-upgrade-fails", "operator", "spec.selector")}
+    assert not world.plan_file.exists() and "seatrial-sandbox" not in result.stdout

@@ -101,7 +101,7 @@ def rollback_summary(
     elif is_broken:
         rollback["possible"], remark = False, "the old release can be put back, but its operator then fails"
     elif is_untried:
-        remark = "not tried, since the upgrade did not start"
+        remark = "not tried, since the upgrade did not get that far"
     elif not is_complete:
         remark = "not known, since not every CRD could be read"
     else:

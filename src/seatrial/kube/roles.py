@@ -57,8 +57,14 @@ _REWRITING = (
     Grant(PATHS, ("/flagz",), ("get",), "--settle is 60s"),
     Grant("", ("pods",), ("list",), "--settle is 60s", "kube-system"),
 )
+# Helm keeps a release in Secrets, and its objects may be of any kind.
+_COPYING_A_RELEASE = (
+    Grant("", ("secrets",), ("list",), "the live Helm release is unverified"),
+    Grant("*", ("*",), ("get",), "the live release is unverified"),
+)
 _PLANNING = (
     *_READING,
+    _COPYING_A_RELEASE[1],
     *_STRANDED,
     Grant("", ("namespaces",), ("get",), names=("kube-system",)),
     Grant("", ("namespaces",), ("list",), "no owner by a namespace's label"),
@@ -81,7 +87,7 @@ _UPGRADING = (
 )
 ROLES: dict[str, tuple[Grant, ...]] = {
     "diff": _READING[:1],
-    "check": _READING,
+    "check": (*_READING, *_COPYING_A_RELEASE),
     "storage": (*_READING, *_DEPENDANTS),
     "migrate": (*_READING, *_REWRITING),
     "retire": (*_READING, *_DEPENDANTS, *_REWRITING[:3]),

@@ -117,7 +117,7 @@ def parse_source(text: str, values: ChartValues | None = None) -> ManifestSource
             revision, colon, path = rest.partition(":")
             if not (revision and colon):
                 raise SeatrialError(f"{name}: write a git source as git:REF:PATH, such as git:v1.2.0:config/crd")
-            return ManifestSource(SourceForm.GIT, name, path, revision)
+            return ManifestSource(SourceForm.GIT, name, path, revision, values or ChartValues())
         case "helm":
             versioned = re.fullmatch(r"(.*)@([^@/]+)", rest)
             chart, version = versioned.groups() if versioned else (rest, "")

@@ -52,6 +52,13 @@ class GitRevision:
         return files_of(folder.id, f"read git:{self._name}")
 
 
+def packed(folder: GitBlob, name: str, doing: str) -> bytes:
+    """Returns a .tgz that holds the folder under `name`."""
+    # Below the top of the repository, git would pack only the part of it that has the current folder's path.
+    top = os.fsdecode(run("git", "rev-parse", "--show-toplevel", doing=doing)).removesuffix("\n")
+    return run("git", "archive", "--format=tgz", f"--prefix={name}/", folder.id, doing=doing, cwd=Path(top))
+
+
 def current_folder() -> str:
     """Returns the path from the top of the repository."""
     return os.fsdecode(run("git", "rev-parse", "--show-prefix", doing="find the repository")).removesuffix("\n")

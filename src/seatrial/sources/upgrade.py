@@ -6,9 +6,10 @@ everything else from the real Helm.
 
 import asyncio
 import contextlib
+import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import orjson
 
@@ -24,6 +25,7 @@ from seatrial.model.paths import value_at
 from seatrial.model.release import ChartInstall, ManifestInstall, Release, SourceSummary
 from seatrial.model.source import ManifestSource, SourceForm, SourceOptions
 from seatrial.model.text import join_names
+from seatrial.programs import git
 from seatrial.sources import cluster
 from seatrial.sources.files import CHART
 from seatrial.sources.helm import chart_metadata, fetch_chart
@@ -56,6 +58,7 @@ def is_chart_path(path: str) -> bool:
 
 async def read_upgrade(old: ManifestSource, new: ManifestSource, options: SourceOptions, scratch: Path) -> Upgrade:
     """Charts are downloaded into `scratch`, which must outlive the rehearsal."""
+    old, new = _chart_from_git(old, scratch / "old.tgz"), _chart_from_git(new, scratch / "new.tgz")
     if new.form is SourceForm.CLUSTER:
         return Upgrade(*await load_upgrade(old, new, options))
     if new.form is SourceForm.HELM:
@@ -64,6 +67,20 @@ async def read_upgrade(old: ManifestSource, new: ManifestSource, options: Source
         upgrade = await _to_manifests(old, new, options, scratch)
     require_groups(upgrade.old, upgrade.new, options)
     return upgrade
+
+
+def _chart_from_git(source: ManifestSource, archive: Path) -> ManifestSource:
+    """Packs a chart's folder at a revision, since Helm reads only from disk. Any other source stays as it is."""
+    if source.form is not SourceForm.GIT:
+        return source
+    start = git.current_folder() if source.target.partition("/")[0] in (".", "..") else ""
+    root = PurePosixPath(posixpath.normpath(start + source.target))
+    with git.open_revision(source.version) as revision:
+        folder = revision.at(str(root / CHART)) and revision.at("/".join(root.parts))
+    if not folder:
+        return source
+    archive.write_bytes(git.packed(folder, "chart", f"read {source}"))
+    return replace(source, form=SourceForm.HELM, target=str(archive), version="")
 
 
 async def _to_chart(old: ManifestSource, new: ManifestSource, options: SourceOptions, scratch: Path) -> Upgrade:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from seatrial.installers.deletes import has_keep_policy, identity
 from seatrial.kube import helm_releases as records
+from seatrial.kube.causes import is_conversion_failure
 from seatrial.kube.helm_releases import hook_events, with_release_metadata
 from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Document, Json, ObjectRef, as_dict, metadata_of, release_of
@@ -26,7 +27,6 @@ from seatrial.rehearsal.releases.refusals import (
     Refusal,
     rollback_findings,
     unowned_finding,
-    unserved_finding,
     upgrade_findings,
 )
 from seatrial.sources.chart_files import inspect_chart
@@ -91,6 +91,9 @@ class HelmRunner(SandboxInstaller):
         self._has_real_start = release.is_live = True
         old, contents = release.old, records.manifests_of(record)
         old.record = record
+        await cluster.copy_apis(
+            self.store, " ".join({one["apiVersion"] for one in (*contents.manifests, *contents.hooks)})
+        )
         old.manifests, old.hooks = [
             await self.store.with_namespaces((Document(data, cluster.origin) for data in part), release.namespace)
             for part in (contents.manifests, contents.hooks)
@@ -138,9 +141,12 @@ class HelmRunner(SandboxInstaller):
         await self.require_namespaces()
         if unread and attempt.record:
             self._report(UNVERIFIED, f"The CRDs in its crds/ folder were not checked: {unread}", variant="crds")
-        failed = attempt.error or any(one.severity is Severity.ERROR for one in self.findings)
-        release.upgrades = not failed
-        self._has_new_record = attempt.record is not None
+        if any(one.severity is Severity.ERROR for one in self.findings):
+            release.upgrades = False
+        elif attempt.error is None:
+            release.upgrades = True
+        # A failure that is only the sandbox's says nothing about the rollback.
+        self._has_new_record = attempt.record is not None and release.upgrades is not None
         release.deleted += await attempt.deleted([*new.hooks, *release.old.hooks, *release.old.manifests])
         if attempt.error and release.is_rendered and self._has_real_start:
             release.deleted += await self._left_to_delete()
@@ -157,6 +163,9 @@ class HelmRunner(SandboxInstaller):
         release.rolls_back = attempt.error is None
         if attempt.error:
             refusals = await attempt.refusals([*release.old.manifests, *release.old.hooks])
+            if any(is_conversion_failure(one.reply) for one in refusals):
+                release.rolls_back = None
+                return
             self.findings += rollback_findings(refusals)
             if not refusals:
                 fix = "To go back, run `helm upgrade` with the old chart and its values."
@@ -244,8 +253,8 @@ class HelmRunner(SandboxInstaller):
         unserved = await self.unserved(side.manifests)
         if is_new:
             gone = await self.unserved(self.release.old.manifests) if self._has_real_start else []
-            self.findings += [unserved_finding(one, True, self.run.kube_version) for one in gone]
-            self.findings += [unserved_finding(one, False, self.run.kube_version) for one in unserved]
+            self.findings += [await self.unserved_finding(one, is_installed=True) for one in gone]
+            self.findings += [await self.unserved_finding(one) for one in unserved]
         # Helm cannot write an object in the same step as its CRD.
         kinds = {identity(ObjectRef.of(one.data))[:2] for one in unserved}
         if needed := [crd for crd in side.crds.values() if (crd.group, crd.kind) in kinds]:

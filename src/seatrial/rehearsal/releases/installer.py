@@ -6,9 +6,10 @@ from seatrial.model import crd as crds
 from seatrial.model.crd import Crd, CrdDelivery
 from seatrial.model.document import Document, ObjectRef, group_and_kind, is_built_in
 from seatrial.model.findings import Finding
+from seatrial.model.rules.releases import UNVERIFIED
 from seatrial.rehearsal.observer import ReleaseRun, RunContext
 from seatrial.rehearsal.releases.live import LiveCluster
-from seatrial.rehearsal.releases.refusals import Refusal, assumed_finding, namespace_finding, unserved_finding
+from seatrial.rehearsal.releases.refusals import Refusal, about, assumed_finding, namespace_finding, unserved_finding
 from seatrial.rehearsal.releases.store import Store
 
 
@@ -59,6 +60,14 @@ class SandboxInstaller:
             if not served[key]:
                 found.append(document)
         return found
+
+    async def unserved_finding(self, document: Document, is_installed: bool = False) -> Finding:
+        """A cluster can have an alpha or beta API turned on, which the sandbox has not."""
+        api_version, kind = document.data["apiVersion"], document.data["kind"]
+        if self.cluster and is_built_in(api_version) and await self.cluster.objects.served(api_version, kind):
+            message = f"The cluster serves {api_version} and the sandbox does not, so the upgrade was not tried."
+            return about(UNVERIFIED, document, message, "Try the upgrade in a spare cluster.", variant="unserved")
+        return unserved_finding(document, is_installed, self.run.kube_version)
 
     async def serve_other_kinds(self, documents: Sequence[Document], is_new: bool) -> bool:
         """Adds a stand-in for each kind that belongs to an operator out of sight. Returns whether it added one.

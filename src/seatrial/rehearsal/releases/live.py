@@ -27,13 +27,14 @@ class LiveCluster:
         self.forbidden: list[str] = []
         self.copied: set[ObjectRef] = set()
 
-    async def copy_apis(self, store: Store, text: str, own: Iterable[str]) -> None:
-        """Copies the API groups that `text` names, since no chart can ask for another. `own` CRDs are left out."""
+    async def copy_apis(self, store: Store, text: str) -> None:
+        """Copies the API groups that `text` names, since no chart can ask for another. The sandbox's CRDs stay."""
         groups = (await self.client.get("/apis"))["groups"]
         versions = [one["groupVersion"] for group in groups if group["name"] in text for one in group["versions"]]
         versions = [one for one in versions if not is_built_in(one)]
         wanted = {one.partition("/")[0] for one in versions}
-        names = {name for name in await crd_names(self.client) if name.partition(".")[2] in wanted} - set(own)
+        names = {name for name in await crd_names(self.client) if name.partition(".")[2] in wanted}
+        names -= set(await crd_names(store.client))
         found = [Document(await self.client.get(CRDS.path(name=name)), self.origin) for name in sorted(names)]
         await store.add_other_crds([Crd.read(one) for one in found])
         # What is still missing is served by an aggregated API.

@@ -11,7 +11,7 @@ from seatrial.model.findings import Severity
 from seatrial.model.release import ManifestInstall
 from seatrial.rehearsal.observer import ReleaseContents, ReleaseRun
 from seatrial.rehearsal.releases.installer import SandboxInstaller, crds_in
-from seatrial.rehearsal.releases.refusals import Refusal, rollback_findings, unserved_finding, upgrade_findings
+from seatrial.rehearsal.releases.refusals import Refusal, rollback_findings, upgrade_findings
 
 _MANAGER = "kubectl"
 
@@ -42,7 +42,7 @@ class ManifestApplier(SandboxInstaller):
             ref = ObjectRef.of(document.data)
             # An object that stays at a version which its CRD drops has a finding among the objects.
             if identity(ref)[:2] not in of_refused and (ref not in was_unserved or not self._has_crd(ref)):
-                self.findings.append(unserved_finding(document, False, self.run.kube_version))
+                self.findings.append(await self.unserved_finding(document))
         await self.require_namespaces()
         release.upgrades = not any(one.severity is Severity.ERROR for one in self.findings)
         release.deleted += await self._prune(release.old.manifests, new.manifests, install)

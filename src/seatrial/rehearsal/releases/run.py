@@ -229,7 +229,7 @@ class Run:
         brought = {name for release in self.context.releases if release.old.install for name in release.change.old.crds}
         await store.restore_crds([crd.data for name, crd in state.crds.items() if name not in brought])
         if self._cluster:
-            await self._cluster.copy_apis(store, text, state.crds)
+            await self._cluster.copy_apis(store, text)
         others = [crd for name, crd in crds_in(state.existing).items() if name not in state.crds and crd.group in text]
         await store.add_other_crds(others)
         await store.add_stand_ins(map(_api_type, state.api_versions))

@@ -58,7 +58,10 @@ async def rehearse_releases(
 ) -> RehearsedReleases:
     """Upgrades the live releases in this order, each as `by_helm` or `by_manifests` says. `crds` are the cluster's."""
     ledger = Ledger()
-    changes = [ReleaseChange(Release("the cluster", {}), release) for release in releases]
+    changes = [
+        ReleaseChange(Release("the cluster", {name: crds[name] for name in one.crds if name in crds}), one)
+        for one in releases
+    ]
     scenario = Scenario(ClusterState(crds, None, version, cluster=cluster), changes, is_named=True)
     async with open_run(scenario, reviews(), ledger, progress) as run:
         await run.install()
