@@ -134,7 +134,7 @@ class Moves:
 
 
 def forward_moves(compiled: CompiledPlan, routes: Sequence[CrdPlan]) -> Moves:
-    moves = {}
+    moves: dict[ObjectType, Move] = {}
     for route, old, new in _replaced(compiled.plan, routes):
         chain = [(compiled.rules.all[position], True) for position in route.rules]
         dropped = {key: list(map(parse_path, paths)) for key, paths in route.dropped.items()}
@@ -143,7 +143,8 @@ def forward_moves(compiled: CompiledPlan, routes: Sequence[CrdPlan]) -> Moves:
 
 
 def backward_moves(compiled: CompiledPlan, routes: Sequence[CrdPlan]) -> Moves:
-    moves, restored = {}, {}
+    moves: dict[ObjectType, Move] = {}
+    restored: dict[ObjectType, Crd] = {}
     for route, old, new in _replaced(compiled.plan, routes):
         chain = [(compiled.rules.all[position], False) for position in reversed(route.rules)]
         moves |= {one: replace(move, drops_unknown=True) for one, move in _moves(new, old, chain, compiled.rules)}

@@ -105,7 +105,9 @@ def _with_dependant_steps(steps: list[Step], hop: Hop, plan: Plan) -> list[Step]
     policy, steps = plan.dependant_policy, list(steps)
     if policy is DependantPolicy.REFUSE:
         return steps
-    routes, early, late = {route.crd: route for route in hop.routes}, {}, {}
+    routes = {route.crd: route for route in hop.routes}
+    early: dict[ObjectType, Move] = {}
+    late: dict[ObjectType, Move] = {}
     for source, move in forward_moves(CompiledPlan(plan), hop.routes).by_type.items():
         is_served = move.goal.version in plan.crd(routes[move.goal.crd.name].old).served_versions
         (early if is_served else late)[source] = move
