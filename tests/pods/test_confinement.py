@@ -84,6 +84,9 @@ def releases(image, home, port, marker):
             pod("own", "processes", "for each in $(seq 60); do sleep 300 & done; wait"),
             pod("own", "disk", "dd if=/dev/zero of=/big bs=1M count=32; exit 1"),
             pod("own", "output", "yes $(seq 2000) | head -c 4000000; sleep 300"),
+            pod("own", "sink", "nc -ll -p 8080 -e dd of=/dev/null &"),
+            service("own", "sink", 80, 8080),
+            pod("own", "sender", "for each in $(seq 100); do head -c 500000 /dev/zero | nc sink 80; sleep 0.3; done"),
             pod("own", "daemon", f"trap '' TERM HUP; setsid sh -c 'sleep 300; echo {marker}' >/dev/null 2>&1 &"),
         ],
     }
@@ -169,6 +172,7 @@ def test_a_privileged_container_has_no_privilege(run):
         ("processes", "it started more processes and threads than the limit of 40"),
         ("disk", "it wrote more files than the limit of 16 MiB"),
         ("output", "it printed more than the limit of 1 MiB"),
+        ("sender", "it sent more than the limit of 1 MiB"),
     ],
 )
 def test_a_pod_that_passes_a_limit_is_killed_and_has_not_crashed(run, name, reason):

@@ -12,7 +12,7 @@ from seatrial.pods.status import Limits
 from seatrial.sandbox.release import open_release_sandbox
 from tests.support.pods import apply_all, namespace_with_account
 
-LIMITS = Limits(memory_bytes=96 * MIB, processes=40, disk_bytes=16 * MIB, output_bytes=MIB)
+LIMITS = Limits(memory_bytes=96 * MIB, processes=40, disk_bytes=16 * MIB, output_bytes=MIB, sent_bytes=MIB)
 
 
 async def run(node, client, name, manifests):

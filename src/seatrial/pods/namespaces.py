@@ -33,6 +33,7 @@ class Usage:
     memory_bytes: int = 0
     processes: int = 0
     is_disk_full: bool = False
+    sent_bytes: int = 0
 
 
 class Namespaces:
@@ -90,7 +91,9 @@ class Namespaces:
             disk = os.statvfs(f"{root}{path}")
             memory += (disk.f_blocks - disk.f_bfree) * disk.f_frsize
             is_full = is_full or not (disk.f_bavail and disk.f_favail)
-        return Usage(ticks / os.sysconf("SC_CLK_TCK"), memory, processes, is_full)
+        links = [line.split() for line in Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()]
+        sent = sum(int(link[9]) for link in links if link[0] == "eth0:")
+        return Usage(ticks / os.sysconf("SC_CLK_TCK"), memory, processes, is_full, sent)
 
 
 def _resident_pages(process: Path, fields: Sequence[bytes]) -> int:

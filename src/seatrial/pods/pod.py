@@ -315,6 +315,8 @@ class Pod:
             raise CannotRunError(f"it started more processes and threads than the limit of {limits.processes:,}")
         if usage.memory_bytes > limits.memory_bytes:
             raise CannotRunError(f"it used more memory than the limit of {limits.memory_bytes // MIB:,} MiB")
+        if usage.sent_bytes > limits.sent_bytes:
+            raise CannotRunError(f"it sent more than the limit of {limits.sent_bytes // MIB:,} MiB")
         if sum(container.log.bytes_written for container in (*self._init, *self._main)) > limits.output_bytes:
             raise CannotRunError(f"it printed more than the limit of {limits.output_bytes // MIB:,} MiB")
 

@@ -31,6 +31,8 @@ class Limits:
     # This is for the root of each container, and for the emptyDir volumes together.
     disk_bytes: int = 512 * MIB
     output_bytes: int = 256 * MIB
+    # What a pod sends to the API server ends up on the machine's disk, in etcd and in the audit log.
+    sent_bytes: int = 1024 * MIB
 
 
 @dataclass(frozen=True)
