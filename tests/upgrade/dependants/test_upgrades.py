@@ -21,7 +21,7 @@ QUICK = {"soak": "0s"}
 
 
 def said(result, rule):
-    return [(one.get("dependant"), one.get("owner")) for one in result.json()["findings"] if one["rule"] == rule]
+    return [(one.get("dependant"), one.get("belongsTo")) for one in result.json()["findings"] if one["rule"] == rule]
 
 
 def steps(result):
@@ -102,6 +102,7 @@ def test_by_default_a_dependant_is_refused_whenever_it_comes(world):
         assert [one for one, _ in said(refused, "dependant-helm-release")] == [app.key]
         assert [one for one, _ in said(refused, "dependant-owner-reference")] == [f"Secret shop/{child.name}"]
     assert said(refused, "dependant-helm-release") == [(app.key, "storefront")]
+    assert f"The Helm release {app.key} belongs to platform" in world.run("apply", "--output=text").stdout
     assert (world.state(), world.record.exists()) == (before, False)
 
     app.deploy(NEW, {"size": 1})

@@ -131,7 +131,7 @@ class DependantCheck:
             version=dependant.version,
             object=dependant.object,
             variant=f"{dependant.release or ''} {dependant.owner}",
-            extra={"dependant": dependant.release or str(dependant.object), "owner": dependant.owner},
+            extra={"dependant": dependant.release or str(dependant.object), "belongsTo": dependant.owner},
         )
 
     def _can_owner_move(self, dependant: Dependant) -> bool:
