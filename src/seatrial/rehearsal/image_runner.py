@@ -19,6 +19,7 @@ from seatrial.rehearsal.operators.install import (
     OperatorSandbox,
     RenderedRelease,
     Rollout,
+    cluster_ips_of,
     open_operator_sandbox,
     shipped_by,
 )
@@ -73,7 +74,7 @@ class ImageRunner(OperatorRunner):
 
     async def _open(self) -> None:
         await self.close()
-        sandbox = open_operator_sandbox(self._version, self._mirrors, self._progress)
+        sandbox = open_operator_sandbox(self._version, self._mirrors, self._progress, cluster_ips_of(self._releases))
         self._operators: OperatorSandbox = await self._stack.enter_async_context(sandbox)
         self.client, self._is_stopped = self._operators.client, True
         # If another version had to stand in, the next start need not look for the wanted one again.

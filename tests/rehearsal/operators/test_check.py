@@ -9,13 +9,14 @@ from tests.support.cluster import running_cluster
 from tests.support.command import in_process
 from tests.support.crds import INTEGER, crd, manifest, obj, version, write
 from tests.support.gitops import Repository
-from tests.support.image_operator import NAME, NAMESPACE, secret, widget, widget_crd
+from tests.support.image_operator import NAME, NAMESPACE, secret, widget
 from tests.support.tools import run_helm
 from tests.support.upgrades import succeeded
 
 pytestmark = pytest.mark.long
 
 RELEASE = f"--release={NAMESPACE}/{NAME}"
+OWN_SECRET = secret(NAMESPACE, "of-the-release", "battery-staple")
 
 
 def by_subject(result):
@@ -97,24 +98,29 @@ def test_all_that_a_new_operator_does_to_the_objects_is_reported(releases, tmp_p
     assert "hunter-two" not in result.stdout
 
 
-def test_an_operator_that_reads_every_secret_finds_only_those_that_were_named(releases, tmp_path):
-    own = secret(NAMESPACE, "of-the-release", "battery-staple")
-    old = releases.chart(tmp_path / "old", "1.0.0", own)
-    new = releases.chart(tmp_path / "new", "2.0.0", own, PrintsSecrets=True, Crash="the licence has expired")
+@pytest.fixture(scope="module")
+def installed(releases, tmp_path_factory):
+    """A cluster with the old release, and a Secret of its own. No pod runs there, so no webhook is called."""
+    folder = tmp_path_factory.mktemp("installed")
+    releases.chart(folder, "1.0.0", OWN_SECRET)
     with running_cluster(("--disable-admission-plugins=NamespaceLifecycle,ValidatingAdmissionWebhook",)) as cluster:
         for kind in ("Issuer", "Certificate"):
             anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
             cluster.install(crd(version("v1", anything), kind=kind, group="cert-manager.io"))
-        run_helm(cluster, NAMESPACE, "install", NAME, old.removeprefix("helm:"), "--create-namespace")
+        run_helm(cluster, NAMESPACE, "install", NAME, folder, "--create-namespace")
         cluster.apply(widget("basket"))
         for name in ("named", "unnamed"):
-            cluster.apply(secret("shop", name, f"correct-{name}-horse".replace("named", "x")))
-        flags = ["--run-operator", "--secret=shop/named", f"--kubeconfig={cluster.kubeconfig}", "-o", "json"]
+            cluster.apply(secret("shop", name, "correct-horse"))
+        yield f"--kubeconfig={cluster.kubeconfig}"
 
-        result = in_process("check", "cluster:", new, *flags)
 
+def test_an_operator_that_reads_every_secret_finds_only_those_that_were_named(releases, installed, tmp_path):
+    new = releases.chart(tmp_path, "2.0.0", OWN_SECRET, PrintsSecrets=True, Crash="the licence has expired")
+
+    result = in_process("check", "cluster:", new, "--run-operator", "--secret=shop/named", installed, "-o", "json")
+
+    assert set(by_subject(result)) == {("operator-fails", "Deployment", NAME)}, result.stdout
     (crash,) = by_subject(result).values()
-    assert (crash["rule"], crash["object"]["name"]) == ("operator-fails", NAME)
     assert "crashes with exit code 1" in crash["message"]
     readable, cause = crash["log"]
     assert f'names="[shop/named {NAMESPACE}/webhook-tls]" values=[[redacted]]' in readable
@@ -143,6 +149,7 @@ def test_a_pull_request_that_bumps_an_image_is_checked_against_the_crd_that_the_
     result = in_process("check", "--changed-since=HEAD~", "--run-operator", "-o", "json")
 
     found = by_subject(result)
+    assert set(found) >= {("object-invalid", "Gadget", "cog"), ("operator-fails", "Deployment", NAME)}, result.stdout
     assert found["object-invalid", "Gadget", "cog"]["location"]["file"] == "apps/objects.yaml"
     forbidden = found["operator-fails", "Deployment", NAME]
     assert (
@@ -154,24 +161,17 @@ def test_a_pull_request_that_bumps_an_image_is_checked_against_the_crd_that_the_
     assert not [line for line in result.json()["coverage"]["notChecked"] if "installs" in line]
 
 
-def test_a_plan_gets_its_order_and_its_restarts_from_the_images(releases, tmp_path):
-    old = releases.chart(tmp_path / "old", "1.0.0")
-    new = releases.chart(tmp_path / "new", "2.0.0", crds=[widget_crd("v1", colour={"type": "string"})], Env={"A": "b"})
+def test_a_plan_gets_its_order_and_its_restarts_from_the_images(releases, installed, tmp_path):
+    new = releases.chart(tmp_path / "new", "2.0.0", OWN_SECRET, Env={"LOG_FORMAT": "json"})
     spec = {"from": "cluster:", "to": new, "rehearsal": {"images": True}, "waves": {"soak": "0s"}}
     spec["owners"] = dict.fromkeys(("operator", "schema"), "platform") | {"resources": {"default": "platform"}}
     upgrade = {"apiVersion": "seatrial.dev/v1", "kind": "Upgrade", "metadata": {"name": "widgets-2"}, "spec": spec}
-    with running_cluster(("--disable-admission-plugins=NamespaceLifecycle,ValidatingAdmissionWebhook",)) as cluster:
-        for kind in ("Issuer", "Certificate"):
-            anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-            cluster.install(crd(version("v1", anything), kind=kind, group="cert-manager.io"))
-        run_helm(cluster, NAMESPACE, "install", NAME, old.removeprefix("helm:"), "--create-namespace")
-        cluster.apply(widget("basket"))
-        flags = [f"--kubeconfig={cluster.kubeconfig}", f"--out={tmp_path / 'plan.json'}", "-o", "json"]
+    flags = [installed, f"--out={tmp_path / 'plan.json'}", "-o", "json"]
 
-        result = succeeded(in_process("plan", write(tmp_path / "upgrade.yaml", upgrade), *flags))
+    result = succeeded(in_process("plan", write(tmp_path / "upgrade.yaml", upgrade), *flags))
 
     (hop,) = result.json()["hops"]
-    assert ([cell["result"] for cell in hop["matrix"]], hop["order"]) == (["reconciled"] * 4, "operator-first")
+    assert ([cell["result"] for cell in hop["matrix"]], hop["order"]) == (["reconciled"] * 4, "operator-first"), hop
     assert result.json()["rehearsal"]["ranOperator"]
     signed = json.loads((tmp_path / "plan.json").read_text())["findings"]
     restarts = [one["object"]["name"] for one in signed if one["rule"] == "operator-restarts-workload"]

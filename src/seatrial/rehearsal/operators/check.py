@@ -21,7 +21,13 @@ from seatrial.rehearsal.logs import LogRedactor
 from seatrial.rehearsal.observer import ReleaseContents, ReleaseRun, RunContext
 from seatrial.rehearsal.operators.changes import ChangeReview, Noise
 from seatrial.rehearsal.operators.failures import FailureReview
-from seatrial.rehearsal.operators.install import OperatorSandbox, RenderedRelease, open_operator_sandbox, shipped_by
+from seatrial.rehearsal.operators.install import (
+    OperatorSandbox,
+    RenderedRelease,
+    cluster_ips_of,
+    open_operator_sandbox,
+    shipped_by,
+)
 from seatrial.rehearsal.operators.objects import (
     UserObject,
     altered_fields,
@@ -90,11 +96,12 @@ class OperatorCheck:
         if not self._has_workloads():
             open_without_operator(self.scenario, self._ledger)
             return
-        known = [one.data for one in self.scenario.state.existing]
-        known += [data for release in (*self._old, *self._new) for data in release.manifests]
+        manifests = [data for release in (*self._old, *self._new) for data in release.manifests]
+        known = [*(one.data for one in self.scenario.state.existing), *manifests]
         config = await read_config(self._options, [data for data in known if data["kind"] == "Secret"])
         try:
-            sandbox = open_operator_sandbox(self.scenario.state.version, self._options.reading.mirrors, self._progress)
+            version, mirrors = self.scenario.state.version, self._options.reading.mirrors
+            sandbox = open_operator_sandbox(version, mirrors, self._progress, cluster_ips_of((*self._old, *self._new)))
             operators = await self._stack.enter_async_context(sandbox)
             await self._furnish(operators, config)
             await self._pull_images(operators)

@@ -20,6 +20,7 @@ from seatrial.kube.waiting import WaitTimeoutError, wait_until
 from seatrial.model.crd import KIND, Crd
 from seatrial.model.document import Json, Location, ObjectRef, Origin, as_dict, is_built_in, metadata_of
 from seatrial.model.managed_fields import managed_entries
+from seatrial.model.paths import value_at
 from seatrial.model.progress import Progress
 from seatrial.pods.node import Node, open_node
 from seatrial.pods.status import NODE_LABEL, PodStatus
@@ -119,11 +120,11 @@ class OperatorSandbox:
         return rollout
 
     async def apply(self, releases: Sequence[RenderedRelease], action: Action, rollout: Rollout) -> None:
-        """Runs the first hooks, and writes the built-in objects. No CRD, Namespace or volume claim is deleted."""
+        """Runs the first hooks, and writes the manifests. No CRD, Namespace or volume claim is deleted."""
         before, self.releases = _manifests_of(self.releases), releases
         await self._run_hooks(f"pre-{action}", rollout)
         wanted = _manifests_of(releases)
-        for data in in_apply_order([one for one in wanted if is_built_in(one["apiVersion"])]):
+        for data in in_apply_order(wanted):
             if reason := await self.write(data):
                 rollout.refused[ref_of(data)] = reason
         for ref in without((ref_of(one) for one in before if not has_keep_policy(one)), map(ref_of, wanted)):
@@ -131,12 +132,16 @@ class OperatorSandbox:
                 await self.delete(ref)
 
     async def start(self, action: Action, rollout: Rollout) -> None:
-        """Starts the pods, writes what may have needed their webhooks, and runs the last hooks."""
+        """Starts the pods, writes again what may have needed their webhooks, and runs the last hooks."""
         rollout.mark = await self.restart()
+        refused = len(rollout.refused)
         for data in _manifests_of(self.releases):
-            is_due = rollout.refused.pop(ref_of(data), None) or not is_built_in(data["apiVersion"])
-            if is_due and (reason := await self.write(data)):
+            if rollout.refused.pop(ref_of(data), None) and (reason := await self.write(data)):
                 rollout.refused[ref_of(data)] = reason
+        if len(rollout.refused) < refused:
+            # A pod may have waited for one of those, such as for a Certificate.
+            self._never_ready.clear()
+            await self._wait_for_pods()
         if all(map(is_healthy, self.node.pods())):
             await self._run_hooks(f"post-{action}", rollout)
 
@@ -146,22 +151,22 @@ class OperatorSandbox:
         mark = self.sandbox.audit.mark()
         for release in self.releases:
             await self.node.start(release.manifests, release.namespace, release=str(release))
+        await self._wait_for_pods()
+        return mark
 
+    async def _wait_for_pods(self) -> None:
         async def is_decided() -> bool:
             if await self.node.wait_ready(1):
                 return True
             pods = self.node.pods()
-            starting = [pod for pod in pods if not (is_healthy(pod) or has_given_up(pod))]
-            is_stuck = all(pod.waiting for pod in pods) and self.node.is_idle
-            return is_stuck or all(identity(pod.workload) in self._never_ready for pod in starting)
+            starting = {identity(pod.workload) for pod in pods if not (is_healthy(pod) or has_given_up(pod))}
+            is_stuck = self.node.is_idle and all(pod.waiting for pod in pods)
+            return is_stuck or starting <= self._never_ready - self._were_ready
 
         with contextlib.suppress(WaitTimeoutError):
             await wait_until(is_decided, "the operator's pods", _START_SECONDS)
-        self._never_ready = {
-            identity(pod.workload) for pod in self.node.pods() if not is_healthy(pod)
-        } - self._were_ready
-        self._were_ready |= {identity(pod.workload) for pod in self.node.pods() if is_healthy(pod)}
-        return mark
+        for pod in self.node.pods():
+            (self._were_ready if is_healthy(pod) else self._never_ready).add(identity(pod.workload))
 
     async def apply_crds(self, crds: Iterable[Crd]) -> dict[ObjectRef, str]:
         """Returns the server's reason for each that it refused."""
@@ -241,15 +246,20 @@ class OperatorSandbox:
 
 @contextlib.asynccontextmanager
 async def open_operator_sandbox(
-    kube_version: str | None, mirrors: Mapping[str, str], progress: Progress
+    kube_version: str | None, mirrors: Mapping[str, str], progress: Progress, cluster_ips: Iterable[str] = ()
 ) -> AsyncIterator[OperatorSandbox]:
     """Raises CannotRunError where images cannot be confined."""
     async with (
-        open_release_sandbox(kube_version, progress, calls_webhooks=True) as sandbox,
+        open_release_sandbox(kube_version, progress, calls_webhooks=True, cluster_ips=cluster_ips) as sandbox,
         open_node(sandbox, mirrors, progress) as node,
     ):
         await sandbox.start_controllers(progress=progress)
         yield OperatorSandbox(sandbox, ObjectClient(await sandbox.plane.client()), node)
+
+
+def cluster_ips_of(releases: Iterable[RenderedRelease]) -> list[str]:
+    services = (data for data in _manifests_of(releases) if data["kind"] == "Service")
+    return [str(address) for data in services if (address := value_at(data, ("spec", "clusterIP")))]
 
 
 def shipped_by(releases: Iterable[RenderedRelease]) -> set[Identity]:
