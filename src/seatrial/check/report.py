@@ -46,14 +46,18 @@ def operator_summary(results: Sequence[CheckResult]) -> tuple[Json, list[str]]:
         restarts=sum(run.restarts for run in runs),
         rollback_restarts=sum(run.rollback_restarts for run in runs),
         rolls_back=next(one for one in (False, None, True) if one in outcomes),
+        is_complete=all(run.is_complete for run in runs),
         not_checked=[],
     )
-    restarts = pluralize(total.restarts, "workload restarts", "workloads restart") if total.restarts else "no restart"
+    parts = [f"run on {pluralize(total.reconciled, 'object')}" if total.reconciled else "run, but on no object"]
+    if total.restarts:
+        parts.append(pluralize(total.restarts, "workload restarts", "workloads restart"))
+    elif total.reconciled and total.is_complete:
+        parts.append("no workload restarts")
     rollback = {True: "works again", False: "fails", None: "is not verified"}[total.rolls_back]
     if total.rollback_restarts:
         rollback += f", and restarts {pluralize(total.rollback_restarts, 'workload')}"
-    upgrade = f"Operator: run on {pluralize(total.reconciled, 'object')}; {restarts}."
-    return {"operator": total.to_json()}, [f"{upgrade} After a rollback, the old one {rollback}."]
+    return {"operator": total.to_json()}, [f"Operator: {'; '.join(parts)}. After a rollback, the old one {rollback}."]
 
 
 def release_summary(releases: Sequence[ReleaseResult]) -> tuple[Json, list[str]]:

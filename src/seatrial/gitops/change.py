@@ -188,7 +188,7 @@ class _Search:
         self._await_operators(cluster, objects)
         findings = [*Deletions(comparison, cluster).findings(), *unserved_references(comparison.after, cluster, pairs)]
         self._change.findings += (replace(one, clusters=(cluster,)) for one in findings)
-        upgrades = list(upgrades_of(comparison, cluster, pairs, self._places))
+        upgrades = list(upgrades_of(comparison, cluster, pairs, self._places, self._runs_operators))
         return ClusterChange(pairs, objects, upgrades, comparison.served(comparison.before, cluster))
 
     def _await_operators(self, cluster: str, objects: ClusterObjects) -> None:

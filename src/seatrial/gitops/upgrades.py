@@ -16,6 +16,7 @@ from seatrial.gitops.desired_state import Node
 from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Location, canonical, is_built_in
 from seatrial.model.release import ChartInstall, Install, ManifestInstall, Release, SourceSummary
+from seatrial.rehearsal.operators.options import is_operator_release
 from seatrial.rehearsal.scenario import ReleaseChange
 from seatrial.sources.manifests import is_encrypted
 
@@ -45,7 +46,7 @@ class Upgrade:
 
 
 def upgrades_of(
-    comparison: Comparison, cluster: str, pairs: list[CrdPair], places: dict[NodePair, Location]
+    comparison: Comparison, cluster: str, pairs: list[CrdPair], places: dict[NodePair, Location], runs_operators: bool
 ) -> Iterator[Upgrade]:
     """`places` has each deployable that changed."""
     deletions = Deletions(comparison, cluster)
@@ -64,7 +65,7 @@ def upgrades_of(
             is_reinstalled = deletions.reinstall_cause(source) or _is_renamed(source)
             installs = (None, None) if is_reinstalled else _chart_installs(source, crds, places[source])
         elif is_run:
-            installs = _manifest_installs(source, crds, places[source])
+            installs = _manifest_installs(source, crds, places[source], runs_operators)
         if crds or any(installs):
             yield _upgrade(source, crds, installs, places[source], cluster)
 
@@ -176,20 +177,20 @@ def _chart_install(node: Node, step: int, where: Location) -> ChartInstall | Non
 
 
 def _manifest_installs(
-    source: NodePair, pairs: list[CrdPair], where: Location
+    source: NodePair, pairs: list[CrdPair], where: Location, runs_operators: bool
 ) -> tuple[Install | None, Install | None]:
-    """Of the repository's own files only what differs is applied. A download is applied whole."""
+    """Of the repository's own files only what differs is applied. A download, or an operator to run, goes whole."""
     if source.new is None or source.new.bootstraps:
         return None, None
     changed = {pair.name for pair in pairs if pair.new and pair.node is source.new}
-    old = _applied(source.old, changed) if source.old else {}
-    new = _applied(source.new, changed)
+    is_operator = runs_operators and is_operator_release(one.data for one in source.new.documents)
+    old = _applied(source.old, changed, is_operator) if source.old else {}
+    new = _applied(source.new, changed, is_operator)
     if all(identity in old and old[identity].data == one.data for identity, one in new.items()) and len(old) == len(
         new
     ):
         return None, None
-    is_download = bool(source.new.deployable.versions)
-    if not is_download:
+    if not (source.new.deployable.versions or is_operator):
         # What the author removes by hand is meant to go. The loss of data and of CRDs is reported apart.
         new = {identity: one for identity, one in new.items() if identity not in old or old[identity].data != one.data}
         old = {identity: one for identity, one in old.items() if identity in new}
@@ -211,18 +212,18 @@ def _manifest_installs(
     )
 
 
-def _applied(node: Node, changed_crds: set[str]) -> dict[Identity, Document]:
+def _applied(node: Node, changed_crds: set[str], is_operator: bool) -> dict[Identity, Document]:
     """Leaves out what cannot be applied here. A custom object of the repository is held against its CRD instead."""
-    is_download, found = bool(node.deployable.versions), {}
+    is_whole, found = bool(node.deployable.versions) or is_operator, {}
     for document in node.documents:
         data = document.data
         is_kustomize = data["apiVersion"].startswith("kustomize.config.k8s.io/")
         if is_encrypted(document) or is_kustomize or not text_at(data, "metadata", "name"):
             continue
         if data["kind"] == KIND:
-            if is_download or data["metadata"]["name"] in changed_crds:
+            if is_whole or data["metadata"]["name"] in changed_crds:
                 found[_identity(document, node)] = document
-        elif is_built_in(data["apiVersion"]) or is_download:
+        elif is_built_in(data["apiVersion"]) or is_whole:
             filled = orjson.loads(_with_stand_ins(orjson.dumps(data), node)) if node.unknown_variables else data
             found[_identity(document, node)] = Document(filled, document.origin)
     return found

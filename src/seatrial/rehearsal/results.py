@@ -62,6 +62,8 @@ class OperatorResult:
     rollback_restarts: int
     # None means that it could not be tried.
     rolls_back: bool | None
+    # Every pod of both releases ran, so that no restart can have been missed for lack of one.
+    is_complete: bool
     # These sentences name what the run could not see, and what is no fault.
     not_checked: list[str]
 

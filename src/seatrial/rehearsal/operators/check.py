@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from seatrial.installers.deletes import identity
 from seatrial.model.crd import KIND, Crd
-from seatrial.model.document import Document, Json, as_dict, group_and_kind, key_of
+from seatrial.model.document import Document, Json, ObjectRef, as_dict, group_and_kind, key_of
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.managed_fields import version_of
-from seatrial.model.paths import FieldPath, overlaps, value_at
+from seatrial.model.paths import ANY, FieldPath, overlaps, value_at
 from seatrial.model.release import Release, SourceSummary
 from seatrial.model.rules.objects import LOSES_FIELD, VALUE_CHANGES
 from seatrial.model.rules.operators import OPERATOR_UNVERIFIED, RESTARTS_WORKLOAD, ROLLBACK_FAILS
@@ -37,7 +37,13 @@ from seatrial.rehearsal.operators.objects import (
     read_config,
 )
 from seatrial.rehearsal.operators.observation import ObjectId, Observation
-from seatrial.rehearsal.operators.options import OPERATORS, RECONCILED, OperatorOptions, open_without_operator
+from seatrial.rehearsal.operators.options import (
+    OPERATORS,
+    RECONCILED,
+    OperatorOptions,
+    is_operator_release,
+    open_without_operator,
+)
 from seatrial.rehearsal.operators.settling import OperatorWatch
 from seatrial.rehearsal.releases.hooks import HOOKS
 from seatrial.rehearsal.results import OperatorResult
@@ -45,9 +51,6 @@ from seatrial.rehearsal.scenario import ReleaseChange, Scenario
 from seatrial.sandbox.webhook_proxy import PodWebhooks
 from seatrial.sources.objects import ObjectRole
 from seatrial.validation.checked_object import Grouping
-
-# A release that has none of these is an application, which matters only if it is all that there is to run.
-_MARKS_OF_AN_OPERATOR = (KIND, "RoleBinding", "WebhookConfiguration")
 
 
 @dataclass
@@ -84,7 +87,8 @@ class OperatorCheck:
         self._new = [self._rendered(run, run.new if run.is_rendered else run.old) for run in runs]
         if len(runs) > 1:
             for index, pair in enumerate(zip(self._old, self._new, strict=True)):
-                if not any(map(_is_operator, pair)):
+                # Another release may need an operator's CRDs or roles, but not an application's pods.
+                if running_workloads(pair[1].everything) and not any(map(_runs_pods_of_an_operator, pair)):
                     self._leave_out(index)
         self._findings: list[Finding] = []
         self._not_checked: list[str] = []
@@ -137,6 +141,7 @@ class OperatorCheck:
             reconciled=self._ledger.count(RECONCILED).checked,
             restarts=sum(one.rule == RESTARTS_WORKLOAD.name and not one.variant for one in self._findings),
             rolls_back=rolls_back,
+            is_complete=not (control.failed_pods or upgrade.seen.failed_pods),
             rollback_restarts=len(restarts),
             not_checked=self._not_checked,
         )
@@ -164,7 +169,7 @@ class OperatorCheck:
         seen = await watch.observe(await operators.roll_out(self._new, "upgrade"), control)
         seen.denied = await ask_webhooks(operators.client, watch.checked.values())
         self._add_crds(own_crds, await operators.crds_of_operators())
-        self.webhooks = _conversion_webhooks(operators, self.scenario.after.crds.values())
+        self.webhooks = await _conversion_webhooks(operators, self.scenario.after.crds.values())
 
         withheld = {key_of(data["metadata"]) for release in (*self._old, *self._new) for data in release.withheld}
         failures = FailureReview(watch.checked, first, control, withheld, self._redactor(config, watch))
@@ -297,15 +302,18 @@ class OperatorCheck:
         return False
 
 
-def _is_operator(release: RenderedRelease) -> bool:
-    return bool(release.crds) or any(data["kind"].endswith(_MARKS_OF_AN_OPERATOR) for data in release.manifests)
+def _runs_pods_of_an_operator(release: RenderedRelease) -> bool:
+    return is_operator_release([*release.manifests, *(crd.data for crd in release.crds.values())])
 
 
-def _conversion_webhooks(operators: OperatorSandbox, crds: Iterable[Crd]) -> PodWebhooks | None:
+async def _conversion_webhooks(operators: OperatorSandbox, crds: Iterable[Crd]) -> PodWebhooks | None:
+    """Leaves out one whose pod is not ready. That has a finding of its own, and says nothing about any object."""
     sockets, paths = {}, {}
     for crd in crds:
         service = as_dict(value_at(crd.conversion, ("webhook", "clientConfig", "service")))
-        address = str(service.get("namespace")), str(service.get("name")), service.get("port", 443)
-        if service and (socket := operators.node.service_socket(*address)):
+        namespace, name = str(service.get("namespace")), str(service.get("name"))
+        socket = operators.node.service_socket(namespace, name, service.get("port", 443))
+        endpoints = socket and await operators.objects.get(ObjectRef("v1", "Endpoints", namespace, name))
+        if socket and value_at(endpoints, ("subsets", ANY, "addresses")):
             sockets[crd.name], paths[crd.name] = socket, service.get("path", "")
     return PodWebhooks(sockets, paths) if sockets else None

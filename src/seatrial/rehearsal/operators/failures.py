@@ -40,7 +40,7 @@ class FailureReview:
         """Returns what went wrong under the old operators, apart from single objects."""
         control, findings = self.control, []
         for pod in (*control.failed_hooks, *control.failed_pods):
-            message = f"In the sandbox it {self._what_failed(pod)} under the old release too."
+            message = f"Even under the old release it {self._what_failed(pod)}."
             findings.append(self._unverified_pod(pod, message))
         for user, requests in _by_user(self._forbidden_to_old).items():
             if requests := [one for one in requests if not _is_about_events(one)]:

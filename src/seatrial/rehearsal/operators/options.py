@@ -1,9 +1,11 @@
 """What `--run-operator` is told, and what it says if there is nothing to run. Every check imports this light module."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from seatrial.model.crd import KIND
+from seatrial.model.document import Json
 from seatrial.model.errors import SeatrialError
 from seatrial.model.ledger import Ledger
 from seatrial.model.rules.operators import OPERATOR_UNVERIFIED
@@ -28,6 +30,13 @@ class OperatorOptions:
         for name in self.secrets:
             if not _IS_NAMESPACED_NAME(name):
                 raise SeatrialError(f"--secret {name!r} is not a Secret's name; write NAMESPACE/NAME")
+
+
+def is_operator_release(manifests: Iterable[Json]) -> bool:
+    """Tells an operator from an application, which has no CRD, role or webhook."""
+    kinds = {data["kind"] for data in manifests}
+    has_marks = any(kind.endswith((KIND, "RoleBinding", "WebhookConfiguration")) for kind in kinds)
+    return has_marks and not kinds.isdisjoint(("Deployment", "StatefulSet"))
 
 
 def open_without_operator(scenario: Scenario, ledger: Ledger) -> None:
