@@ -35,7 +35,7 @@ _PULL_SECONDS = 900
 _MOST_LINKS = 40
 _IS_REFERENCE = re.compile(r"[A-Za-z0-9\[][\w.:/@\[\]-]{0,1000}", re.ASCII).fullmatch
 _IS_DIGEST = re.compile(r"sha256:[0-9a-f]{64}").fullmatch
-_PULL_FIX = "Log in with `docker login` or `crane auth login`, or name a mirror under `mirrors` in the settings."
+_PULL_FIX = "Check that the image exists. If it is private, run `docker login`, or name a mirror in the settings."
 
 Result = TypeVar("Result")
 
