@@ -195,6 +195,29 @@ def test_it_takes_privileged_pods_and_a_clusters_own_addresses(background, sandb
     assert service["spec"]["ipFamilies"] == ["IPv4", "IPv6"]
 
 
+def test_a_policy_finds_the_namespace_of_an_object_that_comes_before_it(background, sandbox, kubernetes_minor):
+    if kubernetes_minor < 30:
+        pytest.skip("admission policies came with Kubernetes 1.30")
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["podtemplates"]}
+    policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false", "message": "no"}]}
+    api, template = WEBHOOKS.rpartition("/")[0], {"spec": {"containers": [{"name": "a", "image": "a"}]}}
+    body, params = {"metadata": {"name": "a"}, "template": template}, {"dryRun": "All"}
+
+    async def attempt():
+        await create(sandbox, f"{api}/validatingadmissionpolicies", "no", spec=policy)
+        binding = {"policyName": "no", "validationActions": ["Deny"]}
+        await create(sandbox, f"{api}/validatingadmissionpolicybindings", "no", spec=binding)
+
+        async def is_denied():
+            return bool((await sandbox.request("POST", f"{CORE}/podtemplates", body, params=params)).denier)
+
+        await wait_until(is_denied, "the policy")
+        assert (await sandbox.request("GET", "/api/v1/namespaces/later")).status == 404
+        return await sandbox.request("POST", "/api/v1/namespaces/later/podtemplates", body, params=params)
+
+    assert background.run(attempt()).denier == "ValidatingAdmissionPolicy 'no'"
+
+
 def test_the_service_ranges_lie_around_a_clusters_addresses():
     assert list(map(str, service_ranges(["None", "172.20.3.4"]))) == ["172.16.0.0/12", "fd00:10:96::/108"]
 

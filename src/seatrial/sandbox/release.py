@@ -2,8 +2,14 @@
 
 import contextlib
 import ipaddress
+import re
 from collections.abc import AsyncIterator, Iterable, Sequence
+from functools import partial
+from typing import Any
 
+from seatrial.kube.resources import Resource
+from seatrial.kube.response import Response
+from seatrial.kube.waiting import SANDBOX_INTERVAL, wait_until
 from seatrial.model.progress import Progress
 from seatrial.sandbox.audit import AUDIT_FILES, AUDIT_FLAGS, AuditLog
 from seatrial.sandbox.binaries import find_controller_manager
@@ -21,6 +27,8 @@ CONTROLLERS = (
 )
 
 _FLAGS = (*EVERY_API, *AUDIT_FLAGS, EGRESS_FLAG, "--authorization-mode=RBAC", "--allow-privileged=true")
+_NAMESPACES = Resource("", "v1", "namespaces")
+_IS_NAMESPACE = re.compile(r"/api/v1/namespaces/[^/]+(/status|/finalize)?").fullmatch
 _WEBHOOK_PLUGINS = ("MutatingAdmissionWebhook", "ValidatingAdmissionWebhook")
 _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 # These hold the addresses of kubeadm and kind. They are the largest ranges that every version accepts.
@@ -32,6 +40,24 @@ class ReleaseSandbox(SandboxSession):
         super().__init__(session.plane, session.etcd, session.wanted)
         self.audit = AuditLog(session.plane.folder)
         self.egress = session.plane.egress
+
+    async def request(self, method: str, path: str, body: Any = None, **options: Any) -> Response:
+        """A policy reads the Namespace of each object that it matches. So one that is missing is made first."""
+        send = partial(super().request, method, path, body, **options)
+        reply = await send()
+        namespace = _missing_namespace(reply)
+        if not namespace or _IS_NAMESPACE(path):
+            return reply
+
+        async def is_known() -> bool:
+            nonlocal reply
+            reply = await send()
+            return not _missing_namespace(reply)
+
+        created = await super().request("POST", _NAMESPACES.path(), {"metadata": {"name": namespace}})
+        if created.ok or created.status == 409:
+            await wait_until(is_known, f"the sandbox to see the namespace {namespace}", interval=SANDBOX_INTERVAL)
+        return reply
 
     async def start_controllers(
         self, controllers: Sequence[str] = CONTROLLERS, progress: Progress | None = None
@@ -65,6 +91,10 @@ async def open_release_sandbox(
     ]
     async with open_sandbox(kube_version, progress, flags, AUDIT_FILES) as session:
         yield ReleaseSandbox(session)
+
+
+def _missing_namespace(reply: Response) -> str | None:
+    return reply.details.get("name") if reply.status == 404 and reply.details.get("kind") == "namespaces" else None
 
 
 def service_ranges(cluster_ips: Iterable[str]) -> list[_Network]:

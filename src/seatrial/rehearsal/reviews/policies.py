@@ -3,7 +3,7 @@
 Every request is a dry run. The old release is the control: what its own policies deny is no fault of the upgrade.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from seatrial.kube import server_errors
@@ -157,7 +157,7 @@ def _denier(policies: Sequence[_Policy], reply: Response) -> _Policy | None:
     return next((one for one in policies if one.name == server_errors.denying_policy(reply.message)), None)
 
 
-def _leave_open(run: RunContext, policy: _Policy, reason: str, fix: str = "") -> None:
+def _leave_open(run: RunContext, policy: _Policy, reason: str, fix: str = "", subject: Hashable = None) -> None:
     finding = UNVERIFIED.finding(
         f"Whether this policy denies any of your objects is not known, since {reason}.",
         fix=fix or "Bind it with the action Warn in a cluster first, or compare its rules with your objects.",
@@ -165,7 +165,7 @@ def _leave_open(run: RunContext, policy: _Policy, reason: str, fix: str = "") ->
         location=policy.document.origin.start,
         variant=POLICIES,
     )
-    run.ledger.open(POLICIES, policy.name, finding)
+    run.ledger.open(POLICIES, subject or policy.name, finding)
 
 
 def _doubt_about(run: RunContext, policy: _Policy) -> str:
@@ -190,7 +190,11 @@ async def _copy_namespaces(run: RunContext, policies: Sequence[_Policy]) -> None
         for name in sorted({loaded.ref.namespace for loaded in _matched(run, reading) if loaded.ref.namespace}):
             if (live := await client.request("GET", _NAMESPACES.path(name=name))).ok:
                 patch = {"metadata": as_manifest(live.body)["metadata"]}
+                await run.sandbox.request("POST", _NAMESPACES.path(), patch)
                 await run.sandbox.request("PATCH", _NAMESPACES.path(name=name), patch, content_type=MERGE_PATCH)
+            elif live.status != 404:
+                for policy in reading:
+                    _leave_open(run, policy, f"the Namespace {name} could not be read", subject=(policy.name, name))
 
 
 async def _wait_for_policies(sandbox: SandboxSession) -> None:
