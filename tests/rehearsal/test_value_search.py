@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import replace
 
 import orjson
 import pytest
@@ -111,6 +112,14 @@ def test_a_value_behind_a_switch_that_is_now_off_is_found(tmp_path):
     fixes, _, _ = search(old, new)
     assert set(fixes) == {"metrics.port", "metrics.secure"}
     assert "switches that part on" in fixes["metrics.port"]
+
+
+def test_the_manifests_speak_for_a_subchart_that_a_live_release_does_not_record(tmp_path):
+    values = {"cache": {"size": "large", "eager": True}}
+    old = side(tmp_path / "old", values, {"cache": {"size": "small", "eager": False}}, own="text")
+    old = replace(old, manifests=[{"data": {"size": "large"}}], missing_subcharts={"cache"})
+    fixes, undecided, _ = search(old, side(tmp_path / "new", values, {}, own="text"))
+    assert (set(fixes), undecided) == ({"cache.size"}, {"cache.eager"})
 
 
 def test_many_values_take_few_renders_and_what_is_not_tried_stays_open(tmp_path):

@@ -12,6 +12,9 @@ from seatrial.kube.client import Client
 from seatrial.kube.resources import CRDS
 from seatrial.kube.target import Target
 from seatrial.kube.waiting import wait_until
+from seatrial.model.release import ChartInstall, Release
+from seatrial.model.source import ChartValues, parse_source
+from seatrial.rehearsal.scenario import ClusterState, ReleaseChange, Scenario
 from seatrial.sandbox.control_plane import CONTROLLERS_USER, USER
 from seatrial.sandbox.release import open_release_sandbox, service_ranges
 from seatrial.sandbox.session import open_sandbox
@@ -218,8 +221,17 @@ def test_a_policy_finds_the_namespace_of_an_object_that_comes_before_it(backgrou
     assert background.run(attempt()).denier == "ValidatingAdmissionPolicy 'no'"
 
 
-def test_the_service_ranges_lie_around_a_clusters_addresses():
-    assert list(map(str, service_ranges(["None", "172.20.3.4"]))) == ["172.16.0.0/12", "fd00:10:96::/108"]
+@pytest.mark.parametrize(
+    "values",
+    [
+        ChartValues(assignments=("a.clusterIP=None", "b.clusterIP=172.20.3.4")),
+        ChartValues(installed=b'{"service":{"clusterIPs":["172.20.3.4"]}}'),
+    ],
+)
+def test_the_service_ranges_lie_around_the_addresses_in_the_values(values):
+    release = Release("dns", {}, install=ChartInstall(parse_source("helm:./dns", values), "default", "dns"))
+    scenario = Scenario(ClusterState({}, None), [ReleaseChange(release, release)])
+    assert list(map(str, service_ranges(scenario.cluster_ips))) == ["172.16.0.0/12", "fd00:10:96::/108"]
 
 
 def test_the_controllers_run_under_a_name_of_their_own(background, sandbox):

@@ -5,7 +5,6 @@ the suspects together, and takes the word of the manifests for a value that show
 """
 
 import asyncio
-import itertools
 import re
 import time
 from collections import Counter
@@ -188,6 +187,8 @@ class ChartSide:
     manifests: Sequence[Json] = field(repr=False)
     # It renders the chart, and has no values yet.
     command: HelmCommand
+    # The values under these keys belong to subcharts that are not there, as in the record of a live release.
+    missing_subcharts: Collection[str] = ()
 
 
 @dataclass
@@ -226,26 +227,25 @@ async def find_ignored_values(old: ChartSide, new: ChartSide, budget: Budget | N
     async def settle(paths: list[ValuePath]) -> list[ValuePath]:
         """Returns those that stay undecided."""
         idle, undecided = await _idle_among(paths, in_new.without)
-        used, unknown = await _used_among(idle, values, in_old)
-        # A live release has no subcharts on record, so its manifests must tell.
-        used += [path for path in unknown if shown[path][0] > shown[path][1] and path in dropped]
+        unrendered = [path for path in idle if path[0] in old.missing_subcharts]
+        used, unknown = await _used_among([path for path in idle if path not in unrendered], values, in_old)
+        unknown += unrendered
+        # Where no render tells, a value was in use if it showed in more places than it does now.
+        used += [path for path in unknown if shown[path][0] > shown[path][1]]
         # Leaving a value out also changes nothing if it repeats a default that stands in a template.
         unread, untried = await _idle_among(used, in_new.with_others)
         result.ignored += unread + untried
         return undecided + [path for path in unknown if path not in used]
 
-    def likelihood(path: ValuePath) -> tuple[bool, bool]:
-        return new.keys.listed_depth(path) < old.keys.listed_depth(path), shown[path][1] < shown[path][0]
-
-    # A group is cheap only if all of it is idle, so those with the same evidence against them go together.
-    for _, group in itertools.groupby(sorted(dropped, key=likelihood, reverse=True), lambda path: likelihood(path)[0]):
-        result.undecided += await settle(list(group))
+    # A group is cheap only if all of it is idle, and those that values.yaml has dropped mostly are.
+    unlisted = [path for path in dropped if new.keys.listed_depth(path) < old.keys.listed_depth(path)]
+    result.undecided += await settle(unlisted)
+    undecided = await settle([path for path in dropped if path not in unlisted])
+    result.undecided += [path for path in undecided if not shown[path][1] >= shown[path][0] > 0]
     vanished = [path for path in faded if not shown[path][1]]
     result.undecided += await settle(vanished)
     for path in [*(one for one in faded if one not in vanished), *unseen][:_SPARE_RENDERS]:
         await settle([path])
-    # What the manifests show as before needs no render.
-    result.undecided = [path for path in result.undecided if any(likelihood(path)) or not shown[path][1]]
     return result
 
 

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import orjson
@@ -36,10 +37,9 @@ class ValueReview(Observer):
         run.ledger.open(VALUES, str(release), _unverified(release, install, "your values"))
         with contextlib.ExitStack() as stack:
             if isinstance(release.old.install, ChartInstall):
-                old_chart = Path(release.old.install.chart.target)
+                old = _side(run, release, release.old, Path(release.old.install.chart.target))
             else:
-                old_chart = _write_chart(as_dict(release.old.record), stack.enter_context(private_folder()))
-            old = _side(run, release, release.old, old_chart)
+                old = _live_side(run, release, stack.enter_context(private_folder()))
             new = _side(run, release, release.new, Path(install.chart.target))
             try:
                 result = await find_ignored_values(old, new)
@@ -68,14 +68,15 @@ def _side(run: RunContext, release: ReleaseRun, contents: ReleaseContents, chart
     return ChartSide(ChartKeys(chart_files(chart)), _values_of(contents), manifests, command)
 
 
-def _write_chart(record: Json, folder: Path) -> Path:
-    """Helm's record holds the chart of a live release, but for its subcharts. Their defaults are among its values."""
-    chart = as_dict(record.get("chart"))
+def _live_side(run: RunContext, release: ReleaseRun, folder: Path) -> ChartSide:
+    """Helm's record holds the chart of a live release, but for its subcharts."""
+    chart = as_dict(as_dict(release.old.record).get("chart"))
     files = {
         PurePosixPath(str(file.get("name"))): base64.b64decode(file.get("data") or "")
         for file in (*mappings(chart.get("templates")), *mappings(chart.get("files")))
     }
-    metadata = {key: value for key, value in as_dict(chart.get("metadata")).items() if key != "dependencies"}
+    metadata = dict(as_dict(chart.get("metadata")))
+    subcharts = {str(one.get("alias") or one.get("name")) for one in mappings(metadata.pop("dependencies", None))}
     files[PurePosixPath("Chart.yaml")] = orjson.dumps(metadata)
     files[PurePosixPath("values.yaml")] = orjson.dumps(as_dict(chart.get("values")))
     for name, content in files.items():
@@ -84,7 +85,7 @@ def _write_chart(record: Json, folder: Path) -> Path:
             with contextlib.suppress(OSError, ValueError):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
-    return folder
+    return replace(_side(run, release, release.old, folder), missing_subcharts=subcharts)
 
 
 def _unverified(release: ReleaseRun, install: ChartInstall, keys: str) -> Finding:
