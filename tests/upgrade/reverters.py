@@ -1,4 +1,7 @@
-"""Stands in for Argo CD and Flux, whose controllers cannot be had: it has their resources, and it reverts."""
+"""Stands in for Argo CD and Flux, where a test needs no more than their resources and an edit that is reverted.
+
+`tests/gitops/test_real_flux.py` holds its marks, its manager and its suspension to Flux's real controllers.
+"""
 
 import contextlib
 import threading
@@ -28,6 +31,12 @@ SUSPENDED = {
     "Kustomization": {"suspend": True},
     "HelmRelease": {"suspend": True},
 }
+MANAGER = "kustomize-controller"
+
+
+def flux_marks(kind, name, namespace="shop"):
+    """The metadata of an object that a Kustomization or a HelmRelease deploys."""
+    return {"labels": {f"{GROUPS[kind]}/name": name, f"{GROUPS[kind]}/namespace": namespace}}
 
 
 class Reverter:
@@ -60,7 +69,7 @@ class Reverter:
                 if self._server.request("GET", path_of(self._object)).body["spec"] == ACTIVE[self._kind]:
                     for data in manifests:
                         with contextlib.suppress(Exception):
-                            self._server.apply(data, "kustomize-controller")
+                            self._server.apply(data, MANAGER)
                 if ending.wait(0.2):
                     return
 

@@ -7,21 +7,17 @@ from tests.support.deployments import DEPLOYMENTS, deployment
 from tests.support.faults import Proxy
 from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, errors, succeeded
 from tests.support.waiting import eventually
-from tests.upgrade.reverters import Reverter
+from tests.upgrade.reverters import Reverter, flux_marks
 
 pytestmark = pytest.mark.long
 
 WOULD_REVERT = {("owner-would-revert", None, None)}
 
 
-def flux(kind, name):
-    return {"labels": {f"{kind}.toolkit.fluxcd.io/name": name, f"{kind}.toolkit.fluxcd.io/namespace": "shop"}}
-
-
 def test_apply_and_rollback_refuse_until_flux_is_suspended(world):
     world.install(sizes=[]).describe()
     reverter = Reverter(world.server, "Kustomization", world.group)
-    with reverter.reverting(world.manifest("one", {"size": 1}, metadata=flux("kustomize", world.group))):
+    with reverter.reverting(world.manifest("one", {"size": 1}, metadata=flux_marks("Kustomization", world.group))):
         eventually(world.etcd, "the object")
         changes = world.planned().json()["git"]
         command = f"flux suspend kustomization {world.group} --namespace shop"
@@ -50,7 +46,7 @@ def test_argo_cd_is_found_by_its_list_of_resources_since_it_marks_no_crd(world):
 
 def test_an_owner_in_another_cluster_must_be_vouched_for(world):
     world.install().describe(world.crd({NEW: REPLICATED}), deployment(world.group, "2"))
-    world.server.apply(deployment(world.group, "1", **flux("helm", "hub")))
+    world.server.apply(deployment(world.group, "1", **flux_marks("HelmRelease", "hub")))
     world.planned()
     assert errors(world.run("apply")) == WOULD_REVERT
     succeeded(world.run("apply", "--assume-suspended"))

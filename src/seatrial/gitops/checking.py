@@ -34,7 +34,7 @@ async def check_change(
     if options.operators:
         repository = ManifestSource(SourceForm.PATH, "the repository", str(change.top))
         options = replace(options, operators=replace(options.operators, resources=resources, others=[repository]))
-    upgrades, edits = _work(change, bool(resources))
+    upgrades, edits = distinct_upgrades(change, bool(resources))
     if upgrades or edits:
         reading = await with_cluster_version(resources, reading)
     findings = [_relocated(replace(one, clusters=change.named(one.clusters)), change) for one in change.findings]
@@ -63,7 +63,7 @@ async def check_change(
     )
 
 
-def _work(change: RepositoryChange, has_resources: bool) -> tuple[list[Upgrade], list[Upgrade]]:
+def distinct_upgrades(change: RepositoryChange, has_resources: bool) -> tuple[list[Upgrade], list[Upgrade]]:
     """Returns each distinct upgrade once, and then the edits that cannot share a sandbox with those."""
     upgrades: dict[Hashable, Upgrade] = {}
     edits: dict[Hashable, Upgrade] = {}

@@ -109,8 +109,19 @@ def build(
         else:
             generated = Document({"resources": [f"./{part}" for part in parts]}, UNKNOWN_ORIGIN)
             writer.write(_with_additions(generated, ".", additions), ".", place := "top")
-        documents = build_overlay(ManifestSource(SourceForm.KUSTOMIZE, name, str(staging.root / place)), staging.root)
+        overlay = ManifestSource(SourceForm.KUSTOMIZE, name, str(staging.root / place))
+        try:
+            documents = list(build_overlay(overlay, staging.root))
+        except SeatrialError as error:
+            raise SeatrialError(_innermost_cause(str(error))) from None
         return [Document(one.data, staging.origin_of(one.origin) or UNKNOWN_ORIGIN) for one in documents], writer.missed
+
+
+def _innermost_cause(message: str) -> str:
+    """kustomize gives each overlay on the way to a fault, under the names of the copy that it was given."""
+    start, said, cause = message.partition(" said: ")
+    cause = re.sub(r"(?s).*(accumulating resources from|recursed accumulation of path|Error:) ", "", cause)
+    return start + said + re.sub(r"""[^\s'"]*\b(repository|top)/""", "", cause)
 
 
 def _with_additions(own: Document, folder: str, additions: Json) -> Document:

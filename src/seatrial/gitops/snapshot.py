@@ -130,8 +130,18 @@ def work_tree(top: Path, commit: str, base: Snapshot) -> Snapshot:
     for path in filter(None, os.fsdecode(changed).split("\0")):
         entries.pop(path := path.rstrip("/"), None)
         if entry := _on_disk(top, path):
-            entries[path] = entry
+            entries[path] = base.entries[path] if _is_same_file(base.entries.get(path), entry) else entry
     return Snapshot(entries)
+
+
+def _is_same_file(old: SnapshotFile | None, new: SnapshotFile) -> bool:
+    """git also lists a file that only has another mode, or has left the index."""
+    if old is None or {old.mode, new.mode} & {git.LINK, git.SUBMODULE}:
+        return False
+    try:
+        return hashlib.sha256(old.read()).hexdigest() == new.id
+    except InputError:
+        return False
 
 
 def _on_disk(top: Path, path: str) -> SnapshotFile | None:
