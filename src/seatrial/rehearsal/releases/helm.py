@@ -132,7 +132,7 @@ class HelmRunner(SandboxInstaller):
             unread = error
         await self._copy_what_helm_reads(verb, chart, flags)
         attempt = await self._helm.change(verb, chart, flags, forces)
-        if not attempt.record and await self._clear_the_way_for_new(chart):
+        if not attempt.record and await self._clear_the_way_for_new(chart, attempt, flags):
             attempt = await self._helm.change(verb, chart, flags, forces_conflicts=True)
         if attempt.record:
             await self._read(chart, new, attempt.record)
@@ -235,11 +235,17 @@ class HelmRunner(SandboxInstaller):
         side.manifests = await self.store.with_namespaces(manifests, self.release.namespace, side.crds.values())
         side.hooks = await self.store.with_namespaces(hooks, self.release.namespace, side.crds.values())
 
-    async def _clear_the_way_for_new(self, chart: LocalChart) -> bool:
-        try:
-            await self._render(chart, self.release.new)
-        except SeatrialError:
-            return False
+    async def _clear_the_way_for_new(self, chart: LocalChart, attempt: Attempt, flags: Sequence[str]) -> bool:
+        # Unlike a render with no server, this one answers `lookup`. Helm before 3.17 lacks the flag.
+        if attempt.names_unowned_object:
+            attempt = await self._helm.dry_run(attempt.verb, chart, [*flags, "--take-ownership"])
+        if attempt.record:
+            await self._fill(self.release.new, *await asyncio.to_thread(chart.documents_of, attempt.record))
+        else:
+            try:
+                await self._render(chart, self.release.new)
+            except SeatrialError:
+                return False
         self.release.is_rendered = True
         if self.cluster:
             refs = [ObjectRef.of(one.data) for one in self.release.new.manifests]

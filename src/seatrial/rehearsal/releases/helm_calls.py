@@ -46,6 +46,10 @@ class Attempt:
         return bool(self.error and "no matches for kind" in self.error.stderr)
 
     @property
+    def names_unowned_object(self) -> bool:
+        return bool(self.error and "cannot be imported into the current release" in self.error.stderr)
+
+    @property
     def misses(self) -> list[AuditEvent]:
         """Returns the reads before its first write that a cluster could have answered otherwise."""
         found = []
