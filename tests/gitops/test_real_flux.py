@@ -108,9 +108,7 @@ def test_apply_refuses_until_flux_is_suspended_and_then_waits_for_it(flux, serve
     refused = world.run("apply")
     assert errors(refused) == {("owner-would-revert", None, None)}
     flux.run(*shlex.split(refused.json()["findings"][0]["fix"].rpartition("flux ")[2]))
-    assert (
-        reverters.SUSPENDED["Kustomization"].items() <= flux.server.request("GET", path_of(sync)).body["spec"].items()
-    )
+    assert reverters.SUSPENDED.items() <= flux.server.request("GET", path_of(sync)).body["spec"].items()
 
     def deliver():
         journal = world.record / "journal.jsonl"

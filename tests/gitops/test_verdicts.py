@@ -6,7 +6,16 @@ import pytest
 
 from tests.support.command import seatrial
 from tests.support.crds import INTEGER, STRING, crd, manifest, obj, simple_crd, version
-from tests.support.gitops import application, flux_kustomization, helm_release, resource, source
+from tests.support.deployments import deployment
+from tests.support.gitops import (
+    application,
+    change_since,
+    flux_kustomization,
+    helm_release,
+    resource,
+    source,
+    warnings_of,
+)
 from tests.support.sources import write_files
 
 SPEC = obj(size=INTEGER)
@@ -32,12 +41,12 @@ def named(report, **wanted):
     return {(one["rule"], one["location"]["file"]) for one in found}
 
 
-def own_release(name, files, sops=None, **spec):
+def own_release(name, files, sops=None, chart_version="1.0.0", **spec):
     """A chart of this repository, and the HelmRelease that installs it."""
     chart = {"chart": f"charts/{name}", "sourceRef": {"kind": "GitRepository", "name": "flux-system"}}
     release = resource("helm.toolkit.fluxcd.io/v2", "HelmRelease", name, spec={"chart": {"spec": chart}} | spec)
     release |= {"sops": sops} if sops else {}
-    files = files | {"Chart.yaml": f"apiVersion: v2\nname: {name}\nversion: 1.0.0\n"}
+    files = files | {"Chart.yaml": f"apiVersion: v2\nname: {name}\nversion: {chart_version}\n"}
     return {f"{name}.yaml": release} | {f"charts/{name}/{path}": text for path, text in files.items()}
 
 
@@ -67,14 +76,11 @@ def cannot_hide_widgets():
 
 
 def may_hide_widgets():
-    patch = {"target": {"kind": "Widget"}, "patch": f"- {{op: replace, path: /apiVersion, value: {BETA}}}"}
-    widget = json.dumps(manifest({"size": 1}, name="patched"))
     return (
         {"gone.yaml": helm_release(), "foreign.yaml": application_set("elsewhere")}
         | own_release("extra", {"templates/a.yaml": EXTRA_OBJECTS}, valuesFrom=[SECRET])
         | own_release("sealed-values", {"templates/a.yaml": EXTRA_OBJECTS}, values={"a": "ENC[x]"}, sops=SOPS)
         | own_release("switch", {"templates/a.yaml": OPTIONAL_WIDGET}, valuesFrom=[SECRET | {"targetPath": "widget"}])
-        | own_release("patched", {"templates/a.yaml": widget}, postRenderers=[{"kustomize": {"patches": [patch]}}])
     )
 
 
@@ -90,10 +96,7 @@ def test_what_can_hide_one_is_unverified_unless_the_change_affects_no_object(rep
     repository.commit(cannot_hide_widgets() | may_hide_widgets())
     write_files({"crds.yaml": ONLY_V1})
     status, report = gate()
-    hiding = {
-        ("source-unrendered", f"{name}.yaml")
-        for name in ("gone", "foreign", "extra", "sealed-values", "switch", "patched")
-    }
+    hiding = {("source-unrendered", f"{name}.yaml") for name in ("gone", "foreign", "extra", "sealed-values", "switch")}
     assert named(report, unverified=True) == hiding | {("version-unserved", "crds.yaml")}
     assert (status, named(report, hits=0), named(report, severity="error")) == (1, set(), set())
     wider = obj(size=INTEGER, shape=STRING)
@@ -166,14 +169,14 @@ def test_an_edited_object_meets_the_crd_of_its_own_cluster(repository):
 
 
 def test_an_edited_object_meets_the_crd_that_flux_leaves_in_the_cluster(repository):
-    """Skip is the default. Create adds a CRD and replaces none, and a first install or a hook applies all."""
+    """Create is the default. It adds a CRD and replaces none, and a first install or a hook applies all."""
     role = resource("rbac.authorization.k8s.io/v1", "ClusterRole")
     role["metadata"]["annotations"] = {"helm.sh/hook": "pre-install,pre-upgrade"}
     role["rules"] = [{"resources": ["customresourcedefinitions"], "verbs": ["create", "patch"]}]
     policies = {
-        "Skip": {},
+        "Skip": {"upgrade": {"crds": "Skip"}},
         "Hook": {},
-        "Create": {"upgrade": {"crds": "Create"}},
+        "Create": {},
         "Replace": {"upgrade": {"crds": "CreateReplace"}},
     }
 
@@ -182,7 +185,7 @@ def test_an_edited_object_meets_the_crd_that_flux_leaves_in_the_cluster(reposito
         for name, policy in policies.items():
             crds = {f"crds/{kind}.yaml": simple_crd(spec, kind=kind, group=f"{name.lower()}.test") for kind in kinds}
             hook = {"templates/role.yaml": role} if name == "Hook" else {}
-            files |= own_release(name.lower(), crds | hook, **policy)
+            files |= own_release(name.lower(), crds | hook, chart_version=f"{len(kinds)}.0.0", **policy)
         return files
 
     repository.commit(releases(SPEC, "Widget"))
@@ -203,24 +206,57 @@ def test_releases_that_share_a_chart_share_a_line_and_a_finding(new, status, sit
     chart = source("OCIRepository", url=f"{site.registry}/widgets", ref={"tag": "1.0.0"})
     repository.commit({"chart.yaml": chart, "releases.yaml": releases})
     repository.edit("chart.yaml", "1.0.0", new)
-    found, report = gate(env=NO_SANDBOX)
+    found, report = gate(env=NO_SANDBOX if status else None)
     assert (found, len(report["findings"]), report["title"]) == (status, status, f"widgets 1.0.0 → {new}")
     assert report["coverage"]["checks"]["changes"]["unverified"] == 5 * status
 
 
 def test_the_same_bump_in_a_file_for_another_tool_is_checked_with_it_and_another_bump_is_not(site, repository):
-    helmfile = "releases:\n- chart: acme/widgets\n  version: 1.0.0\n\n\n- chart: acme/gadgets\n  version: 1.0.0 # pin\n"
+    pins = "releases:\n- chart: acme/widgets\n  version: 1.0.0\n\n\n- chart: acme/gadgets\n  version: 1.0.0 # pin\n"
     charts = {"charts.yaml": source("HelmRepository", url=site.url), "release.yaml": helm_release()}
-    repository.commit(charts | {"helmfile.yaml": helmfile})
+    repository.commit(charts | {"ansible.yaml": pins})
     repository.edit("release.yaml", "1.0.0", "1.1.0")
-    repository.edit("helmfile.yaml", "1.0.0\n", "1.1.0\n")
-    assert gate(env=NO_SANDBOX)[0] == 0
-    repository.edit("helmfile.yaml", "1.0.0", "1.1.0")
-    assert named(gate(env=NO_SANDBOX)[1], unverified=True) == {("change-unchecked", "helmfile.yaml")}
+    repository.edit("ansible.yaml", "1.0.0\n", "1.1.0\n")
+    assert warnings_of(change_since()) == []
+    repository.edit("ansible.yaml", "1.0.0", "1.1.0")
+    assert [one.location.file for one in change_since().ledger.findings()] == ["ansible.yaml"]
+
+
+def test_each_release_is_upgraded_for_real_and_each_finding_names_its_clusters(repository):
+    """One sandbox takes a chart, a post-renderer, manifests and an operator that installs its own CRD."""
+    selected = json.dumps(deployment("web", "1")).replace('"app": "web"', '"app": "{{ .Values.label }}"')
+    patch = {"target": {"kind": "Deployment"}, "patch": "- {op: replace, path: /metadata/name, value: patched}"}
+    rules = [{"apiGroups": ["apiextensions.k8s.io", "own.test"], "resources": ["*"], "verbs": ["create"]}]
+    role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": "own"}}
+
+    def fleet(label, image):
+        renderers = [{"kustomize": {"patches": [patch]}}]
+        releases = own_release("web", {"templates/a.yaml": selected}, values={"label": label}, postRenderers=renderers)
+        operator = [role | {"rules": rules}, deployment("operator", image)]
+        files = {f"base/{path}" if "/" not in path else path: data for path, data in releases.items()}
+        files |= {"base/operator.yaml": operator, "base/own.yaml": manifest({}, api_version="own.test/v1")}
+        files["base/fixed.yaml"] = resource("v1", "ConfigMap", "fixed", immutable=True, data={"a": label})
+        files["base/skaffold.yaml"] = resource("skaffold/v4", "Config", build={"image": image})
+        for name in ("eu", "us", "lab"):
+            files[f"clusters/{name}/sync.yaml"] = flux_kustomization("./lab" if name == "lab" else "./base", "apps")
+        return files | {"lab/a.yaml": resource("v1", "ConfigMap")}
+
+    repository.commit(fleet("old", "1"))
+    write_files(fleet("new", "2"))
+    status, report = gate()
+    found = {(one["rule"], one.get("object", {}).get("name"), one["location"]["file"]) for one in report["findings"]}
+    assert found == {
+        ("release-upgrade-fails", "patched", "charts/web/templates/a.yaml"),
+        ("release-upgrade-fails", "fixed", "base/fixed.yaml"),
+        ("change-unchecked", None, "clusters/eu/sync.yaml"),
+        ("change-unchecked", None, "clusters/us/sync.yaml"),
+    }
+    assert [one["clusters"] for one in report["findings"] if one["severity"] == "error"] == [["eu", "us"]] * 2
+    assert (status, report["clusters"], len(report["releases"])) == (1, ["eu", "us"], 2)
 
 
 def test_absent_values_do_not_hold_up_a_chart_that_has_no_crds(repository):
     repository.commit(own_release("plain", {"templates/a.yaml": CONFIG_MAP}, valuesFrom=[SECRET]))
     repository.edit("charts/plain/Chart.yaml", "1.0.0", "2.0.0")
-    status, report = gate(env=NO_SANDBOX)
+    status, report = gate()
     assert (status, report["findings"]) == (0, [])

@@ -1,4 +1,4 @@
-"""Stands in for Argo CD and Flux, where a test needs no more than their resources and an edit that is reverted.
+"""Stands in for Flux, whose controllers are in no package: it has their resources, and it reverts.
 
 `tests/gitops/test_real_flux.py` holds its marks, its manager and its suspension to Flux's real controllers.
 """
@@ -12,25 +12,9 @@ from tests.support.crds import crd
 from tests.support.waiting import eventually
 
 ANYTHING = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-GROUPS = {
-    "Kustomization": "kustomize.toolkit.fluxcd.io",
-    "HelmRelease": "helm.toolkit.fluxcd.io",
-    "Application": "argoproj.io",
-    "ApplicationSet": "argoproj.io",
-}
-ACTIVE = {
-    "Application": {"syncPolicy": {"automated": {"selfHeal": True}}},
-    "ApplicationSet": {"template": {"spec": {"syncPolicy": {"automated": {"selfHeal": True}}}}},
-    "Kustomization": {"path": "./apps"},
-    "HelmRelease": {},
-}
-SUSPENDED = {
-    "Application": {"syncPolicy": {}},
-    "ApplicationSet": ACTIVE["ApplicationSet"]
-    | {"ignoreApplicationDifferences": [{"jsonPointers": ["/spec/syncPolicy"]}]},
-    "Kustomization": {"suspend": True},
-    "HelmRelease": {"suspend": True},
-}
+GROUPS = {"Kustomization": "kustomize.toolkit.fluxcd.io", "HelmRelease": "helm.toolkit.fluxcd.io"}
+ACTIVE = {"Kustomization": {"path": "./apps"}, "HelmRelease": {}}
+SUSPENDED = {"suspend": True}
 MANAGER = "kustomize-controller"
 
 
@@ -40,24 +24,18 @@ def flux_marks(kind, name, namespace="shop"):
 
 
 class Reverter:
-    def __init__(self, server, kind, name, namespace="shop", status=None, parent=None, **spec):
+    def __init__(self, server, kind, name, namespace="shop"):
         self._server, self._kind, group = server, kind, GROUPS[kind]
         server.apply(crd({"name": "v1", "served": True, "storage": True, "schema": ANYTHING}, kind=kind, group=group))
         eventually(lambda: server.request("GET", Resource(group, "v1", f"{kind.lower()}s").path()).ok, kind)
         self._object = {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": name, "namespace": namespace}}
-        self._object["status"] = status or {}
-        self._spec = spec
-        if parent:
-            self._object["metadata"]["ownerReferences"] = [parent.reference]
         self.resume()
-        uid = server.request("GET", path_of(self._object)).body["metadata"]["uid"]
-        self.reference = {"apiVersion": f"{group}/v1", "kind": kind, "name": name, "uid": uid}
 
     def resume(self):
-        self._server.apply(self._object | {"spec": ACTIVE[self._kind] | self._spec})
+        self._server.apply(self._object | {"spec": ACTIVE[self._kind]})
 
     def suspend(self):
-        self._server.apply(self._object | {"spec": SUSPENDED[self._kind] | self._spec})
+        self._server.apply(self._object | {"spec": SUSPENDED})
 
     @contextlib.contextmanager
     def reverting(self, *manifests):

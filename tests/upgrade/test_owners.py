@@ -2,7 +2,6 @@ import threading
 
 import pytest
 
-from tests.support.crds import crd, version
 from tests.support.deployments import DEPLOYMENTS, deployment
 from tests.support.faults import Proxy
 from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, errors, succeeded
@@ -33,15 +32,6 @@ def test_apply_and_rollback_refuse_until_flux_is_suspended(world):
         assert errors(world.run("rollback")) == WOULD_REVERT
         reverter.suspend()
         succeeded(world.run("rollback"))
-
-
-def test_argo_cd_is_found_by_its_list_of_resources_since_it_marks_no_crd(world):
-    listed = {"group": "apiextensions.k8s.io", "kind": "CustomResourceDefinition", "name": world.name}
-    reverter = Reverter(world.server, "Application", world.group, status={"resources": [listed]})
-    world.install().describe().planned()
-    assert f"argocd app set shop/{world.group} --sync-policy none" in world.run("apply").json()["findings"][0]["fix"]
-    reverter.suspend()
-    succeeded(world.run("apply"))
 
 
 def test_an_owner_in_another_cluster_must_be_vouched_for(world):
@@ -84,30 +74,6 @@ def test_the_operator_step_can_wait_for_the_gitops_tool(world):
     tool.join()
     assert world.server.request("GET", DEPLOYMENTS.path("shop", world.group)).body["spec"]["replicas"] == 2
     assert "did not deliver the old release" in world.run("rollback", "--timeout=1s").stdout
-
-
-def test_the_owner_on_a_hub_and_its_parents_must_all_be_suspended(world):
-    listed = {"group": "apiextensions.k8s.io", "kind": "CustomResourceDefinition", "name": world.name}
-    here, spoke, root, generator = (f"{name}-{world.group}" for name in ("here", "spoke", "root", "set"))
-    # The group now prefers a version that Applications lack.
-    world.server.apply(crd(version("v2", SIZED), kind="ArgoCD", group="argoproj.io"))
-    applications = Reverter(world.server, "ApplicationSet", generator)
-    child = Reverter(world.server, "Application", here, status={"resources": [listed]}, parent=applications)
-    Reverter(world.server, "Application", spoke, status={"resources": [listed]}, destination={"name": "spoke"})
-    in_git = {"group": "argoproj.io", "kind": "ApplicationSet", "namespace": "shop", "name": generator}
-    parent = Reverter(world.server, "Application", root, status={"resources": [in_git]})
-
-    changes = world.install().describe().planned().json()["git"]
-    assert [change.split()[-1] for change in (line.partition(": ")[0] for line in changes[:3])] == [
-        f"shop/{name}" for name in (root, generator, here)
-    ]
-    assert spoke not in str(changes)
-    child.suspend()
-    refusals = [one["message"] for one in world.run("apply").json()["findings"] if one["severity"] == "error"]
-    assert len(refusals) == 2 and all("switch syncing back on" in message for message in refusals)
-    applications.suspend()
-    parent.suspend()
-    succeeded(world.run("apply"))
 
 
 @pytest.mark.parametrize(

@@ -297,8 +297,10 @@ def _contents_of(chart: Path) -> ChartContents:
     kinds: set[str] = set()
     asked: list[bytes] = []
     is_any_kind = has_optional_crds = False
-    questions = 0
+    name, questions = "", 0
     for path, content in _files(chart):
+        if str(path) == CHART:
+            name = "".join(text_at(one.data, "name") for one in parse(decode(content, CHART), CHART, allow_joined=True))
         if "templates" in path.parts or path.name == _VALUES:
             questions += content.count(b"APIVersions")
             asked += _ASKED_TYPE.findall(content)
@@ -312,7 +314,7 @@ def _contents_of(chart: Path) -> ChartContents:
             # A partial prints nothing by itself. A template that prints one whole may give any kind.
             is_any_kind |= document.is_any_kind and not path.name.startswith("_")
     types = frozenset(one.decode(errors="replace") for one in asked)
-    return ChartContents(frozenset(kinds), is_any_kind, has_optional_crds, types, questions > len(asked))
+    return ChartContents(name, frozenset(kinds), is_any_kind, has_optional_crds, types, questions > len(asked))
 
 
 def _files(chart: Path) -> Iterator[tuple[PurePosixPath, bytes]]:

@@ -12,7 +12,8 @@ from seatrial.gitops.flux_sources import SOURCES
 from seatrial.gitops.lookup import content_of, meets
 from seatrial.model.change_summary import VersionChange
 from seatrial.model.crd import KIND, served_types
-from seatrial.model.document import Document, Json, ObjectRef, group_and_kind, scalars_in, split_api_version
+from seatrial.model.document import Document, Json, ObjectRef, canonical, group_and_kind, scalars_in, split_api_version
+from seatrial.model.paths import value_at
 
 _REFERRED_KINDS = ("ConfigMap", "Secret", "ArtifactGenerator")
 _SEARCH_BATCH = 4
@@ -211,9 +212,10 @@ def _maker(side: DesiredState, node: Node) -> Hashable:
 
 
 def _same_chart(node: Node) -> Hashable:
-    """A Helm release that gets another name is still the successor of the old one."""
+    """A Helm release of another name, with the same chart and values, is the old one renamed."""
     deployable = node.deployable
-    return deployable.policy.runs_helm and (node.cluster, chart_names(deployable) or deployable.files)
+    values = canonical([value_at(one.data, ("spec", "values")) for one in node.read[:1]])
+    return deployable.policy.runs_helm and (node.cluster, _chart_names(deployable) or deployable.files, values)
 
 
 # A node of the other side is the same one if it has the first of these in common with it.
@@ -227,7 +229,7 @@ _TRAITS: tuple[Callable[[Node], Hashable], ...] = (
 )
 
 
-def chart_names(deployable: Deployable) -> tuple[str, ...]:
+def _chart_names(deployable: Deployable) -> tuple[str, ...]:
     return tuple(name for name, _ in deployable.versions)
 
 
@@ -261,7 +263,7 @@ def _likely(pairs: list[NodePair], types: set[tuple[str, str]]) -> list[NodePair
     wanted, scores = _chart_words(types), {}
     for pair in pairs:
         deployable = pair.node.deployable
-        own = _words(" ".join([pair.node.name.rpartition("/")[2], *chart_names(deployable)]))
+        own = _words(" ".join([pair.node.name.rpartition("/")[2], *_chart_names(deployable)]))
         around = _words(" ".join([pair.node.name, deployable.where.file or ""]))
         scores[pair] = len(own & wanted), -len(own - wanted) if own & wanted else 0, len(around & wanted)
     best = max(scores.values(), default=(0, 0, 0))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from seatrial.gitops.comparison import Comparison, Identity, NodePair, chart_names, identity_of
+from seatrial.gitops.comparison import Comparison, Identity, NodePair, identity_of
 from seatrial.gitops.deployable import sentence
 from seatrial.gitops.desired_state import Node
 from seatrial.model.crd import KIND, CrdDelivery
@@ -67,7 +67,8 @@ class Deletions:
         old, new = pair.old.deployable, pair.new.deployable
         if old.policy.runs_helm and new.policy.runs_helm and old.name == new.name:
             changes = [what for what, value in new.policy.identity if dict(old.policy.identity).get(what) != value]
-            if new.policy.is_tied_to_chart and not old.files and not new.files and chart_names(old) != chart_names(new):
+            charts = {node.rendering.chart.name for node in pair.nodes if node.rendering.chart}
+            if new.policy.is_tied_to_chart and len(charts) > 1:
                 changes.append("chart's name")
             if changes:
                 return f"uninstalls it and installs it again, because its {changes[0]} changes", _RENAME_FIX

@@ -28,6 +28,8 @@ _IS_PINNED = re.compile(r"v?[0-9]+\.[0-9]+\.[0-9]+([-+][\w.+-]*)?|(sha256:)?[0-9
 class ChartContents:
     """This says what a chart could give with other values."""
 
+    # It is the name in its Chart.yaml, which its address need not have.
+    name: str = ""
     # Its templates name these kinds.
     kinds: frozenset[str] = frozenset()
     # A template prints objects that the values spell out.
@@ -84,6 +86,8 @@ class SyncPolicy:
     spares_from_cascade: Callable[[Json], bool] = _never
     # This says whether it deletes an object and creates it again, when the server refuses the update.
     recreates: Callable[[Json], bool] = _never
+    # This says whether it leaves alone an object that is there already.
+    never_updates: Callable[[Json], bool] = _never
     # This says whether it applies an object on the server, and so takes one of any size.
     applies_on_server: Callable[[Json], bool] = _always
 

@@ -78,12 +78,18 @@ def _policy(spec: Json) -> SyncPolicy:
         races=True,
         spares_from_pruning=_is_spared,
         spares_from_cascade=_is_spared,
+        never_updates=_is_never_updated,
         recreates=partial(_is_forced, spec.get("force") is True),
     )
 
 
 def _is_spared(data: Json) -> bool:
     return any(_has_mark(data, key, value) for key, value in _SPARING_MARKS.items())
+
+
+def _is_never_updated(data: Json) -> bool:
+    marks = ("ssa", "ifnotpresent"), ("ssa", "ignore"), ("reconcile", "disabled")
+    return any(_has_mark(data, key, value) for key, value in marks)
 
 
 def _is_forced(for_all: bool, data: Json) -> bool:

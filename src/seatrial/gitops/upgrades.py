@@ -23,6 +23,10 @@ from seatrial.sources.manifests import is_encrypted
 # It is a valid name, host and label, so that the server takes most objects that hold a variable.
 _STAND_IN = b"unknown-variable"
 _VARIABLE = re.compile(rb"\$\{(\w+)\}")
+# The settings of kustomize, Skaffold or Talos look like manifests, in groups that no server has.
+_IS_OF_ANOTHER_TOOL = re.compile(
+    r"kustomize\.config\.k8s\.io/.*|(?!v1$|(apps|autoscaling|batch|extensions|policy)/)[^.]*"
+).fullmatch
 # An object that is edited may refer to these, in the same overlay.
 _CONTEXT_KINDS = ("Service", "ServiceAccount", "Role", "ClusterRole", "RoleBinding", "ClusterRoleBinding")
 
@@ -217,8 +221,8 @@ def _applied(node: Node, changed_crds: set[str], is_operator: bool) -> dict[Iden
     is_whole, found = bool(node.deployable.versions) or is_operator, {}
     for document in node.documents:
         data = document.data
-        is_kustomize = data["apiVersion"].startswith("kustomize.config.k8s.io/")
-        if is_encrypted(document) or is_kustomize or not text_at(data, "metadata", "name"):
+        is_left_alone = node.deployable.policy.never_updates(data) or _IS_OF_ANOTHER_TOOL(data["apiVersion"])
+        if is_encrypted(document) or is_left_alone or not text_at(data, "metadata", "name"):
             continue
         if data["kind"] == KIND:
             if is_whole or data["metadata"]["name"] in changed_crds:
