@@ -78,8 +78,9 @@ def _with_doubts(deployable: Deployable, application: Json) -> Deployable:
     sources = [source for _, source in argo.sources_of(application)]
     settings = str([source.get(key) for source in sources for key in ("helm", "kustomize", "directory")])
     places = str([source.get(key) for source in sources for key in ("repoURL", "path", "chart", "targetRevision")])
+    places += text_at(application, "metadata", "name").replace(UNKNOWN, "")
     if UNKNOWN in places or "{{" in places or NO_VALUE in places:
-        cause = str(UnknownClustersError()) if UNKNOWN in places else "its source has a parameter with no value"
+        cause = str(UnknownClustersError()) if UNKNOWN in places else "its name or its source has a parameter with no value"
         failed = unrenderable(deployable.name, deployable.where, cause, sources)
         remedy = REMEDY if UNKNOWN in places else ""
         return replace(failed, destination=deployable.destination, policy=deployable.policy, remedy=remedy)
