@@ -148,6 +148,27 @@ def test_a_rename_deletes_data_only_with_a_finalizer(repository):
     assert found == {("release-reinstalled", "error", f"{name}.yaml") for name in ("cascades", "generated")}
 
 
+def test_a_chart_that_holds_applications_leads_to_them_and_its_hooks_are_no_objects(repository):
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": "a", "annotations": {"helm.sh/hook": "pre-upgrade"}},
+    }
+    other = argo_object("Application", "other", spec_of({"repoURL": "unknown://other", "path": "."}))
+    repository.commit(
+        {"root/Chart.yaml": "apiVersion: v2\nname: root\nversion: 1.0.0\n", "root/templates/hook.yaml": job}
+        | {"root/templates/apps.yaml": "{{ toYaml .Values.app }}", "shop/a.yaml": widget("a")}
+        | {"root/values.yaml": {"app": argo_object("Application", "shop", spec_of({"path": "shop"}))}}
+        | {"apps/own.yaml": argo_object("Application", "own", spec_of({"path": "own"})), "own/a.yaml": widget("b")}
+        | {"apps/other.yaml": other}
+    )
+    nodes = deployed(OWN)
+    assert [one.data["kind"] for one in nodes["helm:root"].documents] == ["Application"]
+    assert {name: node.cluster for name, node in nodes.items() if name.startswith("Application")} == {
+        f"Application argocd/{name}": "in-cluster" for name in ("shop", "own", "other")
+    }
+
+
 def test_a_vendored_dependency_outranks_the_range_that_names_it(site, repository):
     repository.commit(
         {"app.yaml": argo_object("Application", "ops", spec_of({"path": "ops"}))}

@@ -9,7 +9,7 @@ from seatrial.kube.resources import CRDS
 from seatrial.model.paths import value_at
 from tests.support.argo_cd import IN_CLUSTER, argo_object, running_argo_cd
 from tests.support.cluster import path_of
-from tests.support.crds import INTEGER, crd, manifest, obj, simple_crd, version
+from tests.support.crds import INTEGER, crd, obj, simple_crd, version
 from tests.support.deployments import DEPLOYMENTS, deployment
 from tests.support.rendering import compared, deleted, name_of
 from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, World, errors, succeeded

@@ -9,7 +9,7 @@ from typing import Any
 
 from seatrial.gitops import globs
 from seatrial.gitops.argo_clusters import destination_of, texts
-from seatrial.gitops.argo_sync import as_synced, sync_policy
+from seatrial.gitops.argo_sync import sync_policy, without_passing_hooks
 from seatrial.gitops.argo_values import ValueFiles
 from seatrial.gitops.charts import HelmSettings, PackagedValues, local_chart, published_chart
 from seatrial.gitops.deployable import Deployable, fingerprint, is_branch, list_at, text_at, unrenderable
@@ -31,7 +31,7 @@ _VARIABLE = re.compile(r"\$(?:\{([^}]*)\}|([0-9*#$@!?-]|\w+))")
 _IMAGE = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<newName>[^@]+?)(?::(?P<newTag>[^:/@]+))?(?:@(?P<digest>.+))?")
 # It stands for the commit on both sides, since a new commit alone is no upgrade.
 _COMMIT = "a" * 40
-_RENDER_IT = "Print its manifests with --render, or accept this with an exception."
+RENDER_REMEDY = "Print its manifests with --render, or accept this with an exception."
 
 
 class _NotRenderedError(SeatrialError):
@@ -100,12 +100,10 @@ class _Source:
             files = self.repository.snapshot.below(self._folder) if is_own else []
             ids = [self.repository.snapshot.files[file].id for file in files]
             found = unrenderable(self.name, self.where, str(error), self.written, ids)
-            remedy = _RENDER_IT if isinstance(error, _NotRenderedError) else ""
+            remedy = RENDER_REMEDY if isinstance(error, _NotRenderedError) else ""
             found = replace(found, files=frozenset(files), remedy=remedy)
         return replace(
-            found,
-            fingerprint=fingerprint("Argo CD", found.fingerprint, url, revision),
-            render=lambda served: as_synced(found.render(served)),
+            without_passing_hooks(replace(found, fingerprint=fingerprint(found.fingerprint, url, revision))),
             follows=f"{url} {revision or 'HEAD'}" if is_own else "",
             syncs_repository=is_own,
         )

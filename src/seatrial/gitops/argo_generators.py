@@ -9,11 +9,13 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from seatrial.gitops import globs
-from seatrial.gitops.argo_clusters import IN_CLUSTER, UNKNOWN, registered_clusters, selects, texts
+from seatrial.gitops.argo import RENDER_REMEDY
+from seatrial.gitops.argo_clusters import IN_CLUSTER, REMEDY, UNKNOWN, registered_clusters, selects, texts
 from seatrial.gitops.argo_templates import Templates, actions_in, normalized
 from seatrial.gitops.deployable import list_at, text_at
 from seatrial.gitops.lookup import Lookup
 from seatrial.gitops.snapshot import Snapshot, folder_of
+from seatrial.model.addresses import without_credentials
 from seatrial.model.document import Json, as_dict, canonical
 from seatrial.model.errors import SeatrialError
 from seatrial.model.reading import parse
@@ -31,10 +33,14 @@ _ASKS = {
 class UnknownInputError(SeatrialError):
     """Argo CD can run the generator, but its input is not in the repository."""
 
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
 
 class UnknownClustersError(UnknownInputError):
     def __init__(self) -> None:
-        super().__init__("it depends on clusters that are registered with Argo CD, and not in the repository")
+        super().__init__("it depends on clusters that are registered with Argo CD, and not in the repository", REMEDY)
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Generators:
         """`row` is what the first generator of a matrix gave, if this is the second."""
         kind = kind_of(generator)
         if kind in _ASKS:
-            raise UnknownInputError(f"its {kind} generator asks {_ASKS[kind]}")
+            raise UnknownInputError(f"its {kind} generator asks {_ASKS[kind]}", RENDER_REMEDY)
         kinds = {
             "list": self._list,
             "git": partial(self._git, row=row or {}),
@@ -94,7 +100,11 @@ class Generators:
         if UNKNOWN in str([url, revision, entries]):
             raise UnknownClustersError
         is_own = repository.is_own(url, revision, text_at(entries[0], "path").partition("/")[0])
-        snapshot = repository.snapshot if is_own else repository.remotes.repository(url, revision)
+        try:
+            snapshot = repository.snapshot if is_own else repository.remotes.repository(url, revision)
+        except SeatrialError as error:
+            remedy = f"If that is this repository, say so first: git remote add argocd {without_credentials(url)}"
+            raise UnknownInputError(f"its git generator reads another repository: {error}", remedy) from None
         prefix = text_at(settings, "pathParamPrefix")
         if list_at(settings, "directories"):
             found = [Params(self._path_params(prefix, folder)) for folder in _folders(snapshot, entries)]

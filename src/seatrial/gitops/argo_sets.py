@@ -23,8 +23,6 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import value_at
 from seatrial.model.reading import parse
 
-_RENDER_IT = "Print what it generates with --render, or accept this with an exception."
-
 
 def application_set(document: Document, lookup: Lookup) -> Iterator[Deployable]:
     """A generator whose input is out of sight is one deployable that cannot be rendered. The others still count."""
@@ -36,8 +34,7 @@ def application_set(document: Document, lookup: Lookup) -> Iterator[Deployable]:
         except UnknownInputError as error:
             where = document.origin.locate(("spec", "generators", index))
             inputs = generator, spec.get("template"), spec.get("templatePatch")
-            remedy = REMEDY if isinstance(error, UnknownClustersError) else _RENDER_IT
-            yield replace(unrenderable(name, where, str(error), inputs), destination=ANY_CLUSTER, remedy=remedy)
+            yield replace(unrenderable(name, where, str(error), inputs), destination=ANY_CLUSTER, remedy=error.remedy)
             continue
         for application, params in found:
             title = f"{name} ({text_at(application, 'metadata', 'name')})"
@@ -78,9 +75,13 @@ def _with_doubts(deployable: Deployable, application: Json) -> Deployable:
     sources = [source for _, source in argo.sources_of(application)]
     settings = str([source.get(key) for source in sources for key in ("helm", "kustomize", "directory")])
     places = str([source.get(key) for source in sources for key in ("repoURL", "path", "chart", "targetRevision")])
+    helms = (as_dict(source.get("helm")) for source in sources)
+    places += str([helm.get("valueFiles") for helm in helms if not helm.get("ignoreMissingValueFiles")])
     places += text_at(application, "metadata", "name").replace(UNKNOWN, "")
     if UNKNOWN in places or "{{" in places or NO_VALUE in places:
-        cause = str(UnknownClustersError()) if UNKNOWN in places else "its name or its source has a parameter with no value"
+        cause = (
+            str(UnknownClustersError()) if UNKNOWN in places else "its name or its source has a parameter with no value"
+        )
         failed = unrenderable(deployable.name, deployable.where, cause, sources)
         remedy = REMEDY if UNKNOWN in places else ""
         return replace(failed, destination=deployable.destination, policy=deployable.policy, remedy=remedy)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from seatrial.gitops.deployable import RenderResult, SyncPolicy, list_at, text_at
+from seatrial.gitops.deployable import Deployable, RenderResult, SyncPolicy, fingerprint, list_at, text_at
 from seatrial.model.crd import KIND
 from seatrial.model.document import Json, is_built_in
 from seatrial.model.paths import value_at
@@ -35,9 +35,14 @@ def has_finalizer(data: Json) -> bool:
     return any(str(one).partition("/")[0] == FINALIZER for one in list_at(data, "metadata", "finalizers"))
 
 
-def as_synced(rendering: RenderResult) -> RenderResult:
+def without_passing_hooks(deployable: Deployable) -> Deployable:
     """Leaves out the hooks that do a job and go. A CRD or a custom object is meant to stay, even if it is a hook."""
-    return replace(rendering, documents=[pair for pair in rendering.documents if _stays(pair[0].data)])
+
+    def render(served: tuple[str, ...]) -> RenderResult:
+        rendering = deployable.render(served)
+        return replace(rendering, documents=[pair for pair in rendering.documents if _stays(pair[0].data)])
+
+    return replace(deployable, fingerprint=fingerprint(deployable.fingerprint, "without hooks"), render=render)
 
 
 def _stays(data: Json) -> bool:

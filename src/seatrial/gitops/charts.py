@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 import orjson
 
 from seatrial.gitops.deployable import (
+    NAMES_SOURCE,
     UNKNOWN_ORIGIN,
     ChartContents,
     Deployable,
@@ -98,7 +99,7 @@ def published_chart(
         render,
         versions=((address.rpartition("/")[2], version),),
         is_floating=not is_pinned(version),
-        is_remote=True,
+        is_remote=not any(NAMES_SOURCE.encode() in one for one in settings.values if isinstance(one, bytes)),
         has_chart=True,
     )
 

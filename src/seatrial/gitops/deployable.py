@@ -21,6 +21,8 @@ from seatrial.model.text import join_names, shorten
 UNKNOWN_ORIGIN = Origin(Location(""))
 # A deployable with this destination goes to a cluster that the repository does not name, which may be any of them.
 ANY_CLUSTER = "*"
+# Each source of Argo CD has this key, also where a chart makes an Application of its values.
+NAMES_SOURCE = "repoURL"
 _IS_PINNED = re.compile(r"v?[0-9]+\.[0-9]+\.[0-9]+([-+][\w.+-]*)?|(sha256:)?[0-9a-f]{7,}").fullmatch
 
 
@@ -184,7 +186,7 @@ def is_branch(revision: str) -> bool:
 
 
 def names_deployers(content: bytes) -> bool:
-    return b"toolkit.fluxcd.io/" in content or b"argoproj.io/v1" in content
+    return b"toolkit.fluxcd.io/" in content or b"argoproj.io/v1" in content or NAMES_SOURCE.encode() in content
 
 
 def variables_remedy(names: Iterable[str]) -> str:

@@ -35,7 +35,7 @@ _DEEPEST = 12
 _MOST_DEPLOYABLES = 50_000
 _IN_CLUSTER = "in-cluster"
 # What these files hold bears on other deployables, in ways that a search for a name cannot foresee.
-_ALWAYS_RENDERED = r"argocd\.argoproj\.io/secret-type|\bname(Prefix|Suffix)\b"
+_ALWAYS_RENDERED = r"argocd\.argoproj\.io/secret-type|repoURL|\bname(Prefix|Suffix)\b"
 
 
 @dataclass(eq=False)

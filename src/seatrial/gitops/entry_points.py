@@ -9,8 +9,9 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 
 from seatrial.gitops import argo
+from seatrial.gitops.argo_sync import without_passing_hooks
 from seatrial.gitops.charts import HelmSettings, local_chart
-from seatrial.gitops.deployable import Deployable, file_ids, text_at, unrenderable
+from seatrial.gitops.deployable import NAMES_SOURCE, Deployable, file_ids, text_at, unrenderable
 from seatrial.gitops.file_index import FileIndex
 from seatrial.gitops.flux import KUSTOMIZE_GROUP
 from seatrial.gitops.flux_sources import folder_named
@@ -50,20 +51,23 @@ class EntryPoints:
         self._named_in: dict[str, set[str]] = defaultdict(set)
         for path in files:
             for document in index.documents(path):
-                for folder in _folders_named(document):
+                for folder in _folders_named(document, repository):
                     self._named_in[folder].add(path)
         deployers = [path for path, own in self._inputs.items() if not index.deploying_folders.isdisjoint(own)]
         # Flux manages itself: the Kustomization of a cluster lies in the folder that it names.
         self.bootstrapped = {path: folder for path in deployers if (folder := self._own_folder(path))}
         free = [path for path in deployers if path in self.bootstrapped or self._is_free(path)]
         self._deployers = [path for path in free if not _is_hidden(path)] or free
+        # An app of apps is often a chart that someone installs by hand.
+        holders = {folder for path in index.matching(NAMES_SOURCE) for folder in _parents(path) if folder != "."}
+        self._deploying_charts = [one for one in self._charts if folder_of(one) in holders and self._is_free(one)]
 
     def next_deployers(self, files_read: Collection[str]) -> list[str]:
         """An ApplicationSet comes first, since the folders that it deploys may hold further applications."""
         left = [path for path in self._deployers if path not in files_read]
         sets = self._index.matching(r"kind\W+ApplicationSet\b")
         first = [path for path in left if path in self.bootstrapped or not sets.isdisjoint(self._inputs[path])]
-        return first or left
+        return first or left or [path for path in self._deploying_charts if path not in files_read]
 
     def next_of_all(self, files_read: Collection[str]) -> list[str]:
         """What a deployer names waits, to be rendered with its settings."""
@@ -147,7 +151,8 @@ class EntryPoints:
             for path, short in inside.items()
             if _IS_VALUES(short) and short != "values.yaml" and not short.startswith(("templates/", "charts/"))
         }
-        return [local_chart(snapshot, remotes, title, where, folder, one) for title, one in variants.items()]
+        charts = (local_chart(snapshot, remotes, title, where, folder, one) for title, one in variants.items())
+        return list(map(without_passing_hooks, charts))
 
     def _is_component(self, path: str) -> bool:
         try:
@@ -178,7 +183,7 @@ class ClusterNames:
         return next((self._names[one] for one in (path, *_parents(path)) if one in self._names), "")
 
 
-def _folders_named(document: Document) -> list[str]:
+def _folders_named(document: Document, repository: Repository) -> list[str]:
     data = document.data
     if group_and_kind(data) == _FLUX_KUSTOMIZATION and text_at(data, "spec", "path"):
         return [folder_named(data.get("spec"))]
@@ -188,7 +193,12 @@ def _folders_named(document: Document) -> list[str]:
     ):
         return [join(".", text_at(data, "spec", "chart", "spec", "chart") or "/")]
     if data["kind"] == "Application":
-        return [folder_named(source) for _, source in argo.sources_of(data) if "path" in source]
+        folders = ((one, folder_named(one)) for _, one in argo.sources_of(data) if "path" in one)
+        return [
+            folder
+            for source, folder in folders
+            if repository.is_own(text_at(source, "repoURL"), text_at(source, "targetRevision"), folder)
+        ]
     return []
 
 

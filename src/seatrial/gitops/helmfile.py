@@ -3,21 +3,35 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache
 
 from seatrial.gitops import globs
-from seatrial.gitops.deployable import ANY_CLUSTER, Deployable, file_ids, list_at, text_at, unrenderable
-from seatrial.gitops.helmfile_cli import TEMPLATE_SUFFIXES, HelmfileCli, NotAllowedError, State
+from seatrial.gitops.deployable import (
+    ANY_CLUSTER,
+    Deployable,
+    file_ids,
+    fingerprint,
+    list_at,
+    text_at,
+    unrenderable,
+    variables_remedy,
+)
+from seatrial.gitops.helmfile_cli import TEMPLATE_SUFFIXES, UNKNOWN, HelmfileCli, NotAllowedError, State
 from seatrial.gitops.helmfile_releases import DEFAULT, HelmfileRelease, is_enabled
 from seatrial.gitops.lookup import Repository
-from seatrial.gitops.snapshot import Snapshot, StagingFolder, folder_of, is_within, join
+from seatrial.gitops.snapshot import Snapshot, StagingFolder, folder_of, join
 from seatrial.model.document import Json, Location
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import ANY, find
+from seatrial.model.text import join_names
 
 _KEYS = re.compile(rb"^(?:\xef\xbb\xbf)?(releases|helmfiles|bases|helmDefaults|repositories|apiVersion):", re.MULTILINE)
 _ENVIRONMENTS = re.compile(r"^\ufeff?environments:.*\n((?:(?:[ #{].*)?\r?\n)*)", re.MULTILINE)
 _READ_FILE = re.compile(r'\breadFile +"([^"]+)"')
+_MAY_READ_ANYTHING = re.compile(
+    rb'\{\{.*\b(readFile +[^" ]|readFile *[|})]|readDir|exec|envExec|fetchSecretValue)'
+).search
 _FOLDER = "helmfile.d"
 _MOST_ENVIRONMENTS = 100
 
@@ -28,13 +42,31 @@ def helmfile_releases(repository: Repository) -> Iterator[tuple[str, Deployable]
     if not entries or options.render_command:
         return
     taken: set[str] = set()
+    # The first side of a change leaves its results here, since helmfile is slow to start.
+    results: dict[str, _Result] = repository.remotes.once(("helmfiles", fingerprint(snapshot.below("."))), dict)
     with StagingFolder() as staging:
-        cli = HelmfileCli(snapshot, staging, options.helmfile, options.variables)
+        cli = cache(lambda: HelmfileCli(snapshot, staging, options.helmfile, options.variables))
         for entry, file in entries.items():
             # A helmfile that another one includes gets its values from that one.
-            if file not in taken:
-                for deployable in _Helmfile(repository, cli, entry, file, taken).deployables():
-                    yield file, deployable
+            if file in taken:
+                continue
+            if entry not in results or not results[entry].holds_for(snapshot):
+                results[entry] = _Helmfile(repository, cli(), entry, file).run()
+            taken.update(path for path, _ in results[entry].inputs)
+            yield from ((file, deployable) for deployable in results[entry].deployables)
+
+
+@dataclass(frozen=True)
+class _Result:
+    deployables: list[Deployable]
+    # These are the path and the id of each file that is known to have been read.
+    inputs: list[tuple[str, str]]
+
+    def holds_for(self, snapshot: Snapshot) -> bool:
+        """It takes a snapshot that has the same paths."""
+        templates = (snapshot.read(path) for path, _ in self.inputs if path.endswith(TEMPLATE_SUFFIXES))
+        is_same = self.inputs == file_ids(snapshot, (path for path, _ in self.inputs))
+        return is_same and not any(map(_MAY_READ_ANYTHING, templates))
 
 
 def _entries(snapshot: Snapshot) -> dict[str, str]:
@@ -60,12 +92,15 @@ def _is_helmfile(snapshot: Snapshot, path: str) -> bool:
 
 
 class _Helmfile:
-    def __init__(self, repository: Repository, cli: HelmfileCli, entry: str, file: str, taken: set[str]) -> None:
-        """It adds the files that it reads to `taken`."""
+    def __init__(self, repository: Repository, cli: HelmfileCli, entry: str, file: str) -> None:
         self._repository, self._snapshot, self._cli = repository, repository.snapshot, cli
-        self._entry, self._file, self._taken = entry, file, taken
+        self._entry, self._file, self._read = entry, file, {file}
 
-    def deployables(self) -> list[Deployable]:
+    def run(self) -> _Result:
+        found = self._deployables()
+        return _Result(found, file_ids(self._snapshot, self._read.union(*(one.files for one in found))))
+
+    def _deployables(self) -> list[Deployable]:
         environments = self._repository.options.helmfile.environments or self._environments()
         if len(environments) > _MOST_ENVIRONMENTS:
             return [self._failed(DEFAULT, SeatrialError(f"it has over {_MOST_ENVIRONMENTS} environments"))]
@@ -94,7 +129,7 @@ class _Helmfile:
         except SeatrialError as error:
             return [self._failed(environment, error)]
         shared = frozenset(file for state in states for file in self._files_of(state, environment))
-        self._taken |= shared
+        self._read |= shared
         repositories = {text_at(one, "name"): one for state in states for one in list_at(state.data, "repositories")}
         releases = [
             HelmfileRelease(self._repository, state, spec, environment, repositories)
@@ -102,17 +137,22 @@ class _Helmfile:
             for spec in list_at(state.data, "releases")
             if is_enabled(spec, state)
         ]
-        for path in (path for release in releases for path in release.absent_secrets):
+        templated = [one for one in releases if one.has_templates]
+        for path in (path for release in templated for path in release.absent_secrets):
             self._cli.add_empty(path)
-        embedded = self._embedded(environment) if any(one.value_paths for one in releases) else {}
+        embedded = self._embedded(environment) if templated else {}
         found = []
         for release in releases:
             own = self._with_files_read({file for path in release.value_paths for file in self._fitting(path)})
             try:
                 deployable = release.deployable(self._with_values(release, embedded), shared | own)
             except SeatrialError as error:
-                inputs = release.spec, release.state.data.get("renderedvalues"), file_ids(self._snapshot, own)
-                deployable = _with_remedy(release.unrenderable(str(error), inputs), error)
+                deployable = _with_remedy(release.unrenderable(str(error), file_ids(self._snapshot, own)), error)
+                if UNKNOWN in str(error) and (names := release.unset_variables(shared | own)):
+                    cause = f"it needs the variables {join_names(names)}"
+                    deployable = replace(
+                        release.unrenderable(cause, deployable.fingerprint), remedy=variables_remedy(names)
+                    )
             found.append(replace(deployable, files=deployable.files | shared | own))
         return found
 
@@ -129,13 +169,15 @@ class _Helmfile:
     def _with_values(self, release: HelmfileRelease, embedded: dict[tuple[str, ...], Json]) -> Json:
         spec, key = release.spec, _key(release.state, release.spec)
         selector = ",".join(f"{label}={spec[label]}" for label in ("name", "namespace") if spec.get(label))
-        if self._repository.options.helmfile.allows_secrets and (spec.get("secrets") or "ref+" in str(spec)):
+        if self._repository.options.helmfile.allows_secrets:
             return spec | {
                 "values": [self._cli.merged_values(self._entry, release.environment, selector)],
                 "secrets": [],
             }
-        if not release.value_paths:
-            return spec
+        if unknown := [path for path in release.value_paths if UNKNOWN in path]:
+            raise SeatrialError(f"{unknown[0]} is not a file of the repository")
+        if not release.has_templates:
+            return release.with_files_read()
         # One release that fails hides none of the others.
         found = embedded.get(key) or self._embedded(release.environment, selector).get(key)
         if found is None:
@@ -164,10 +206,12 @@ class _Helmfile:
     def _failed(self, environment: str, error: SeatrialError) -> Deployable:
         """Nothing says what it reads, so any change nearby may be a change to it."""
         name = self._entry if environment == DEFAULT else f"{self._entry} ({environment})"
-        self._taken.update(file for file in self._nearby() if is_within(file, folder_of(self._entry)))
+        self._read.update(self._nearby())
+        # A manifest is left to whatever else deploys it.
+        parts = frozenset(file for file in self._nearby() if "apiVersion:" not in self._text(file)) | {self._file}
         failed = unrenderable(name, Location(self._file, 1), str(error), file_ids(self._snapshot, self._nearby()))
         destination = ANY_CLUSTER if environment == DEFAULT else environment
-        return _with_remedy(replace(failed, files=frozenset([self._file]), destination=destination), error)
+        return _with_remedy(replace(failed, files=parts, destination=destination), error)
 
     def _text(self, file: str) -> str:
         return self._snapshot.read(file).decode(errors="replace")

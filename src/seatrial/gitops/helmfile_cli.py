@@ -150,7 +150,7 @@ class HelmfileCli:
         return env, Access(run=[*programs, *libraries], write=[str(root)])
 
     def _failure(self, stderr: str) -> SeatrialError:
-        lines = stderr.replace(f"{self._top}/", "").strip().splitlines()
+        lines = stderr.replace(f"{self._top}/", "").replace(str(self._staging.root), "").strip().splitlines()
         # What follows the error's first line can be a whole rendered file.
         cause = next((line for line in lines if line.startswith(("in ", "err", "Error"))), lines[-1] if lines else "")
         if self._options.allows_secrets:

@@ -1,13 +1,14 @@
 """Makes a deployable of one release that helmfile has rendered."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import orjson
 
+from seatrial.gitops import globs
 from seatrial.gitops.argo_values import one_value
 from seatrial.gitops.charts import HelmSettings, local_chart, published_chart
 from seatrial.gitops.deployable import (
@@ -74,6 +75,23 @@ class HelmfileRelease:
         is_needed = text_at(self.spec, "missingFileHandler") in ("", "Error")
         return [path for path in paths if is_needed and path not in self.repository.snapshot.files]
 
+    @property
+    def has_templates(self) -> bool:
+        return any(path.endswith(".gotmpl") or globs.is_pattern(path) for path in self.value_paths)
+
+    def with_files_read(self) -> Json:
+        """Returns the release with values in place of their files, if none of those is a template."""
+        return self.spec | {
+            key: [self._read(one, key) for one in list_at(self.spec, key)] for key in ("values", "secrets")
+        }
+
+    def _read(self, entry: Any, key: str) -> Any:
+        if not isinstance(entry, str):
+            return entry
+        path, snapshot = self._path(text_at(self.spec, "valuesPathPrefix") + entry), self.repository.snapshot
+        is_optional = key == "secrets" or text_at(self.spec, "missingFileHandler") not in ("", "Error")
+        return {} if is_optional and path not in snapshot.files else snapshot.data(path)
+
     def deployable(self, embedded: Json, files: frozenset[str]) -> Deployable:
         """`embedded` is the release with values in place of their files. `files` are all that were read for it."""
         if self.spec.get("installed") is False:
@@ -82,13 +100,16 @@ class HelmfileRelease:
         values = [*list_at(embedded, "values"), *map(_without_encryption, list_at(embedded, "secrets"))]
         chart = self._chart(self._settings(values))
         given = as_dict(self.state.data.get("helmDefaults")) | self.spec
+        missing = list(self._missing_values(values))
+        if names := self.unset_variables(files):
+            missing.append(MissingValues(f"it was rendered without {join_names(names)}", "", variables_remedy(names)))
         changes = {key: given[key] for key in _CHANGES_THE_CHART if given.get(key)}
         return replace(
             chart,
             fingerprint=fingerprint(chart.fingerprint, changes, self._hooks),
             render=lambda served: _without_changes(chart.render(served), list(changes)),
             destination=self._destination,
-            missing_values=(*self._missing_values(values), *self._missing_variables(files)),
+            missing_values=tuple(missing),
             # A hook may apply any manifest of the repository.
             syncs_repository=chart.syncs_repository and not self._hooks,
             caveat="its hooks were not run" if self._hooks else "",
@@ -96,6 +117,8 @@ class HelmfileRelease:
         )
 
     def unrenderable(self, cause: str, inputs: object) -> Deployable:
+        spec = {key: value for key, value in self.spec.items() if key != "chartPath"}
+        inputs = spec, self.state.data.get("renderedvalues"), inputs
         return replace(
             unrenderable(self._name, self._where, cause, inputs), destination=self._destination, policy=self._policy
         )
@@ -159,7 +182,7 @@ class HelmfileRelease:
             scheme = "oci://" if listed.get("oci") and "://" not in text_at(listed, "url") else ""
             chart = f"{scheme}{text_at(listed, 'url').rstrip('/')}/{rest}"
         if UNKNOWN in chart + version:
-            raise SeatrialError("its chart or its version comes from a secret, or from a variable that is not set")
+            raise SeatrialError(f"{chart} {version} depends on a secret, or on a variable that is not set")
         if "://" not in chart:
             raise SeatrialError(f"its chart, {chart}, is in no folder and in no repository that the helmfile lists")
         if tagged := re.fullmatch(r"(oci://.+/[^/:@]+)[:@]([^/]+)", chart):
@@ -202,15 +225,12 @@ class HelmfileRelease:
                 f"it was rendered without {path}, which comes from a secret or a variable", path, _SECRETS_REMEDY
             )
 
-    def _missing_variables(self, files: frozenset[str]) -> Iterator[MissingValues]:
+    def unset_variables(self, files: Iterable[str]) -> list[str]:
         """A variable that is not set can switch anything, and leaves no trace in the values."""
         options = self.repository.options
         texts = (self.repository.snapshot.read(file).decode(errors="replace") for file in files)
         names = {name for text in texts for name in _VARIABLE.findall(text)} - options.variables.keys()
-        if names and not options.helmfile.allows_secrets:
-            yield MissingValues(
-                f"it was rendered without the variables {join_names(sorted(names))}", "", variables_remedy(names)
-            )
+        return [] if options.helmfile.allows_secrets else sorted(names)
 
 
 def _without_changes(rendering: RenderResult, keys: list[str]) -> RenderResult:
@@ -246,5 +266,5 @@ def _unknown_paths(value: Any, path: FieldPath) -> Iterator[FieldPath]:
     if isinstance(value, dict | list):
         for step, member in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _unknown_paths(member, (*path, step))
-    elif UNKNOWN in str(value):
+    elif UNKNOWN in str(value) or str(value).startswith("ref+"):
         yield path
