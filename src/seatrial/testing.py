@@ -44,7 +44,7 @@ class Sandbox:
 
     def helm_upgrade(self, release: str, chart: _File, values: Sequence[_File] = (), set: Sequence[str] = ()) -> None:
         """Installs or upgrades the release NAMESPACE/NAME with your own Helm. No pod runs, so its hooks are skipped."""
-        given = ChartValues(tuple(map(os.fspath, values)), tuple(set))
+        given = ChartValues(tuple(os.fspath(file) for file in values), tuple(set))
         with tempfile.TemporaryDirectory(prefix="seatrial-chart-") as scratch:
             path = fetch_chart(parse_source(f"helm:{os.fspath(chart)}"), Path(scratch))
             self._helm(HelmCommand("upgrade", ["--install", "--create-namespace"], (), path, given), release)

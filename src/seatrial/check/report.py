@@ -74,7 +74,7 @@ def _describe(release: ReleaseResult) -> str:
         "leaves behind": release.kept,
     }
     parts = [f"{verb} {_objects(refs)}" for verb, refs in lists.items() if refs]
-    start = f"Release {release.name}, by {release.installer}:"
+    start = f"{'Release' if release.old else 'New release'} {release.name}, by {release.installer}:"
     if not release.upgrades:
         return f"{start} it fails." + (f" Once it works, it {'; '.join(parts)}." if parts else "")
     return f"{start} {'; '.join(parts) or 'no object changes'}."

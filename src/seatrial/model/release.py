@@ -78,6 +78,8 @@ class ChartInstall:
     location: Location | None = None
     # Nobody named the release, and no cluster showed it.
     is_name_assumed: bool = False
+    # Flux can keep the records of a live release here, apart from its objects.
+    storage_namespace: str | None = None
 
 
 @dataclass(frozen=True)

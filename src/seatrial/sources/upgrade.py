@@ -10,6 +10,7 @@ import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import orjson
 
@@ -38,6 +39,7 @@ from seatrial.sources.release import (
     require_groups,
 )
 
+_FLUX_LABEL = "helm.toolkit.fluxcd.io/name"
 _Name = tuple[str, str]
 # Folders of manifests hold these for the tools that read them, and no server takes them.
 _TOOL_GROUPS = ("kustomize.config.k8s.io/", "config.kubernetes.io/", "kubebuilder.io/")
@@ -161,9 +163,9 @@ def _with_crds(release: Release, options: SourceOptions) -> Release:
     return release
 
 
-def _installed_as(release: Release, name: _Name, options: SourceOptions) -> Release:
+def _installed_as(release: Release, name: _Name, options: SourceOptions, **how: Any) -> Release:
     assert release.chart
-    return replace(release, install=ChartInstall(release.chart, *name, is_name_assumed=options.release is None))
+    return replace(release, install=ChartInstall(release.chart, *name, is_name_assumed=options.release is None, **how))
 
 
 def _owner(installed: Iterable[Crd], new: Release) -> _Name | None:
@@ -176,7 +178,7 @@ def _owner(installed: Iterable[Crd], new: Release) -> _Name | None:
 async def _from_cluster(source: ManifestSource, new: Release, options: SourceOptions) -> Upgrade:
     assert new.chart
     async with cluster.client_for(source, options) as client:
-        record = await _find_record(client, str(new.chart_name), options.release)
+        stored_in, record = await _find_record(client, str(new.chart_name), options.release)
         served = [one["groupVersion"] for group in (await client.get("/apis"))["groups"] for one in group["versions"]]
         target = client.target
     name, groups = options.release, set()
@@ -203,18 +205,23 @@ async def _from_cluster(source: ManifestSource, new: Release, options: SourceOpt
     own = {key: crd for key, crd in old.crds.items() if key in new.crds or release_of(crd.data) in (None, name)}
     if metadata := value_at(record, ("chart", "metadata")):
         old.summary.chart = str(metadata.get("name")), str(metadata.get("version"))
-    return Upgrade(replace(old, crds=own), _installed_as(new, name, options), target if is_known else None)
+    # Flux labels what it installs, and takes over the objects and fields that others own.
+    is_flux = _FLUX_LABEL in str(as_dict(record).get("manifest"))
+    new = _installed_as(
+        new, name, options, storage_namespace=stored_in, takes_ownership=is_flux, forces_conflicts=is_flux
+    )
+    return Upgrade(replace(old, crds=own), new, target if is_known else None)
 
 
-async def _find_record(client: Client, chart: str, named: _Name | None) -> Json | None:
-    """Returns None if there is no such release. Unless it is `named`, that includes a user who may not look."""
+async def _find_record(client: Client, chart: str, named: _Name | None) -> tuple[str | None, Json | None]:
+    """Returns the namespace of the record, and the record. A user who may not look finds none, unless it is `named`."""
     namespace = named[0] if named else None
     try:
         histories = await records.current_revisions(client, records.SECRETS, namespace)
     except ApiError as error:
         if named or error.reply.status != 403:
             raise
-        return None
+        return None, None
     found = {}
     for history in histories:
         start = records.last_deployed(history) or history[-1]
@@ -222,7 +229,7 @@ async def _find_record(client: Client, chart: str, named: _Name | None) -> Json 
         if named is None or name == "/".join(named):
             record = await start.read(client)
             if named or value_at(record, ("chart", "metadata", "name")) == chart:
-                found[name] = record
+                found[name] = start.namespace, record
     if len(found) > 1:
         raise SeatrialError(f"several Helm releases fit ({join_names(sorted(found))}); name one with --release")
-    return next(iter(found.values()), None)
+    return next(iter(found.values()), (None, None))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import orjson
 
-from seatrial.model.crd import CrdDelivery
+from seatrial.installers.deletes import NEVER_DELETED
+from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Json
 from seatrial.model.reading import parse
 from seatrial.model.release import ChartInstall
@@ -18,6 +19,7 @@ from seatrial.sources.helm import fetch_chart, render_chart, rendered_documents
 _IS_IN_CRDS = re.compile(r"(?:[^/]+/)?(?:charts/[^/]+/)*crds/").match
 _LOOKUP = re.compile(r"\{\{[^}]*\blookup\s").search
 _RANDOM = re.compile(r"\b(?:rand[A-Z]\w*|gen[A-Z]\w*|uuidv4|now|htpasswd|bcrypt|shuffle|encryptAES)\b").search
+_DATA_KINDS = frozenset({KIND, *NEVER_DELETED})
 _KIND = re.compile(r"^kind: *(.*?) *$", re.MULTILINE)
 
 
@@ -43,6 +45,8 @@ class LocalChart:
         looking = [text for name, text in templates.items() if _LOOKUP(text) and not name.endswith("NOTES.txt")]
         # A lookup that only fills a Secret or a ConfigMap cannot make the upgrade fail or delete.
         self.lookups_matter = any(set(_KIND.findall(text) or [""]) - {"Secret", "ConfigMap"} for text in looking)
+        # These templates look something up, and have an object that holds data.
+        self.guards_of_data = {text for text in looking if _DATA_KINDS.intersection(_KIND.findall(text))}
 
     async def read_crds_folder(self, kube_version: str, api_versions: tuple[str, ...]) -> list[Document]:
         """Only a render tells which subcharts are on. The answer is kept, so this can be called ahead of time."""

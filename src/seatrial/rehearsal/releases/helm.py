@@ -85,7 +85,8 @@ class HelmRunner(SandboxInstaller):
     async def start_from_cluster(self) -> None:
         """Copies the live release. If the cluster has none of this name, the new one is a first install."""
         release, cluster = self.release, self.cluster
-        record = cluster and await cluster.copy_records(self.store, release.namespace, release.name)
+        assert self.new_chart
+        record = cluster and await cluster.copy_records(self.store, self.new_chart.install)
         if not (cluster and record):
             return
         self._has_real_start = release.is_live = True
@@ -287,7 +288,10 @@ class HelmRunner(SandboxInstaller):
 
     async def _explain(self, attempt: Attempt, chart: LocalChart) -> None:
         """Reports why Helm failed, and what its result rests on that is not known."""
-        lookups = [one for one in await self._lookups(attempt) if one not in self._known_lookups]
+        lookups = await self._lookups(attempt)
+        # What the old chart asked for too has the same effect as before, unless it now guards data in another way.
+        if self.old_chart and chart.guards_of_data <= self.old_chart.guards_of_data:
+            lookups = [one for one in lookups if one not in self._known_lookups]
         if lookups and chart.lookups_matter:
             message = f"The chart looks up {join_names(lookups, 3)}, which only your cluster can answer."
             self._report(UNVERIFIED, message, variant="lookup")

@@ -6,12 +6,13 @@ from seatrial.kube.client import Client
 from seatrial.kube.concurrency import for_each
 from seatrial.kube.discovery import crd_names
 from seatrial.kube.helm_releases import current_of, last_deployed, revisions
-from seatrial.kube.objects import ObjectClient
+from seatrial.kube.objects import ObjectClient, in_namespace
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.kube.response import ApiError
 from seatrial.model import crd as crds
 from seatrial.model.crd import Crd
 from seatrial.model.document import Document, Json, Location, ObjectRef, Origin, is_built_in
+from seatrial.model.release import ChartInstall
 from seatrial.rehearsal.releases.store import Store
 from seatrial.sandbox.audit import AuditEvent
 
@@ -40,13 +41,13 @@ class LiveCluster:
         # What is still missing is served by an aggregated API.
         await store.add_stand_ins((one, "") for one in versions)
 
-    async def copy_records(self, store: Store, namespace: str, name: str) -> Json | None:
+    async def copy_records(self, store: Store, install: ChartInstall) -> Json | None:
         """Returns the record that an upgrade would start from, or None if there is no such release."""
-        history = await revisions(self.client, namespace, name)
+        history = await revisions(self.client, install.storage_namespace or install.namespace, install.name)
         if not history or history[-1].status == "uninstalled":
             return None
         for revision in current_of(history):
-            await store.restore(await self.client.get(revision.path))
+            await store.restore(in_namespace(await self.client.get(revision.path), install.namespace))
         return await (last_deployed(history) or history[-1]).read(self.client)
 
     async def copy_objects(self, store: Store, refs: Iterable[ObjectRef]) -> list[Document]:

@@ -98,7 +98,7 @@ def result_of_run(release: ReleaseRun, changed: Collection[Identity]) -> Release
 
     return ReleaseResult(
         name=str(release) if is_chart else release.name,
-        old=_version(release.old, release.change.old),
+        old=None if value_at(release.new.record, ("version",)) == 1 else _version(release.old, release.change.old),
         new=_version(release.new, release.change.new) if release.new.install else None,
         installer=f"Helm {helm_version()}" if is_chart else "server-side apply",
         added=refs([one for key, one in new.items() if key not in old]),

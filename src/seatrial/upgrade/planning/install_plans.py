@@ -60,7 +60,7 @@ class InstallPlanner:
     async def for_sandbox(self, release: Release) -> Release:
         """Returns the release with the `install` by which the sandbox runs it, if it can."""
         by, installed = await self._choose_installer(release), self._installed
-        is_by_helm = by in ("helm", "gitops") and installed and installed.storage_namespace == installed.namespace
+        is_by_helm = by in ("helm", "gitops") and installed is not None
         if installed and is_by_helm and release.chart:
             return by_helm(installed, release, is_flux=by == "gitops")
         if by == "manifests" and any(is_built_in(data["apiVersion"]) for data in release.manifests):

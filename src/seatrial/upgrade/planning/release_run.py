@@ -44,6 +44,7 @@ def by_helm(installed: InstalledRelease, release: Release, is_flux: bool = False
     """Flux takes over objects and fields that others own."""
     assert release.chart
     install = ChartInstall(release.chart, installed.namespace, installed.release, CrdPolicy.CREATE)
+    install = replace(install, storage_namespace=installed.storage_namespace)
     return replace(release, install=replace(install, takes_ownership=is_flux, forces_conflicts=is_flux))
 
 
