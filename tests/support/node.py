@@ -118,7 +118,11 @@ class Node(Cluster):
         }
         index = [{"Config": "config", "RepoTags": [name], "Layers": ["layer"]}]
         image = {"layer": layer, "config": json.dumps(config).encode(), "manifest.json": json.dumps(index).encode()}
-        self._isolation.run("ctr", "--namespace=k8s.io", "images", "import", "-", input=_archive(image))
+        self.load_archive(_archive(image))
+
+    def load_archive(self, content):
+        """`content` is an image as `docker save` or `crane pull` writes it."""
+        self._isolation.run("ctr", "--namespace=k8s.io", "images", "import", "-", input=content)
 
     def load_python_image(self, name, *arguments, files=None, env=None):
         """An image that runs this interpreter with `arguments`. It can import `tests`, and has `seatrial` on PATH."""
