@@ -15,6 +15,7 @@ SEATRIAL_OPERATORS names a folder with one subfolder for each operator:
 import json
 import os
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from tests.support.tools import run_helm
 from tests.support.upgrades import make_key, succeeded
 from tests.support.waiting import eventually
 
+POLL_SECONDS = 1
 FOLDER = os.environ.get("SEATRIAL_OPERATORS")
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not FOLDER, reason="SEATRIAL_OPERATORS names no real operators")]
 
@@ -67,9 +69,10 @@ def test_a_real_operator_goes_through_the_check_unchanged(folder, registry, tmp_
 
 
 def settled_stateful_sets(node, namespace):
-    """Returns, by name, the revision and the pods of each StatefulSet, once all of them are rolled out."""
+    """Returns, by name, the pod template and the pods of each StatefulSet, once all of them are rolled out."""
 
     def read():
+        time.sleep(POLL_SECONDS)
         sets = node.request("GET", f"/apis/apps/v1/namespaces/{namespace}/statefulsets").body["items"]
         pods = node.request("GET", f"/api/v1/namespaces/{namespace}/pods").body["items"]
         found = {}
@@ -82,8 +85,7 @@ def settled_stateful_sets(node, namespace):
             found[metadata["name"]] = one["spec"]["template"], {pod["uid"] for pod in own}
         return found
 
-    eventually(read, "the StatefulSets to be rolled out", timeout=600)
-    return read()
+    return eventually(read, "the StatefulSets to be rolled out", timeout=600)
 
 
 @operators("node")
