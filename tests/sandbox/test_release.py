@@ -13,7 +13,7 @@ from seatrial.kube.resources import CRDS
 from seatrial.kube.target import Target
 from seatrial.kube.waiting import wait_until
 from seatrial.model.release import ChartInstall, Release
-from seatrial.model.source import ChartValues, parse_source
+from seatrial.model.source import ChartValues, ManifestSource, SourceForm
 from seatrial.rehearsal.scenario import ClusterState, ReleaseChange, Scenario
 from seatrial.sandbox.control_plane import CONTROLLERS_USER, USER
 from seatrial.sandbox.release import open_release_sandbox, service_ranges
@@ -229,7 +229,9 @@ def test_a_policy_finds_the_namespace_of_an_object_that_comes_before_it(backgrou
     ],
 )
 def test_the_service_ranges_lie_around_the_addresses_in_the_values(values):
-    release = Release("dns", {}, install=ChartInstall(parse_source("helm:./dns", values), "default", "dns"))
+    release = Release(
+        "dns", {}, install=ChartInstall(ManifestSource(SourceForm.HELM, "dns", values=values), "default", "dns")
+    )
     scenario = Scenario(ClusterState({}, None), [ReleaseChange(release, release)])
     assert list(map(str, service_ranges(scenario.cluster_ips))) == ["172.16.0.0/12", "fd00:10:96::/108"]
 

@@ -5,6 +5,7 @@ the suspects together, and takes the word of the manifests for a value that show
 """
 
 import asyncio
+import functools
 import re
 import time
 from collections import Counter
@@ -46,6 +47,7 @@ class Renderer:
         self._command, self._keys, self._values, self._budget = command, keys, values, budget
         self._baseline: Rendering | None = None
         self._random: dict[tuple[str, int], list[FieldPath]] | None = None
+        self._parsed = functools.cache(_parsed)
         self._is_tried, self._started = False, 0.0
 
     async def is_usable(self) -> bool:
@@ -75,7 +77,7 @@ class Renderer:
         random = await self._random_fields()
         return [
             part
-            for key, path, part in _differences(self._baseline, changed)
+            for key, path, part in self._differences(changed)
             if not any(is_within(path, masked) for masked in random.get(key, ()))
         ]
 
@@ -86,7 +88,7 @@ class Renderer:
             if self._keys.reads_clock:
                 await asyncio.sleep(self._started + 1 - time.monotonic())
             if self._keys.may_be_random and self._baseline and (again := await self._render(self._values)):
-                for key, path, _ in _differences(self._baseline, again):
+                for key, path, _ in self._differences(again):
                     self._random.setdefault(key, []).append(path)
         return self._random
 
@@ -104,15 +106,15 @@ class Renderer:
             seen[source] += 1
         return rendering
 
-
-def _differences(before: Rendering, after: Rendering) -> Iterator[tuple[tuple[str, int], FieldPath, Any]]:
-    """Yields each place that differs, with what `before` has there under its key. Only differing texts are parsed."""
-    for key in before.keys() | after.keys():
-        if before.get(key) != after.get(key):
-            old, new = _parsed(before.get(key, "")), _parsed(after.get(key, ""))
-            for path in Diff(old, new).paths:
-                part = at(old, path)
-                yield key, path, {str(path[-1]): None if part is ABSENT else part}
+    def _differences(self, other: Rendering) -> Iterator[tuple[tuple[str, int], FieldPath, Any]]:
+        """Yields each place that differs, with what the baseline has there. Only texts that differ are parsed."""
+        assert self._baseline is not None
+        for key in self._baseline.keys() | other.keys():
+            if self._baseline.get(key) != other.get(key):
+                old, new = self._parsed(self._baseline.get(key, "")), self._parsed(other.get(key, ""))
+                for path in Diff(old, new).paths:
+                    part = at(old, path)
+                    yield key, path, {str(path[-1]): None if part is ABSENT else part}
 
 
 def _parsed(text: str) -> list[Any]:
