@@ -137,15 +137,38 @@ def test_a_rename_deletes_data_only_with_a_finalizer(repository):
         "orphans": argo_object("Application", "old-b", spec_of({"path": "orphans"})),
         "generated": app_set("c", [generator], spec_of({"path": "generated"}), "old-c"),
         "preserved": app_set("d", [generator], spec_of({"path": "preserved"}), "old-d", **kept),
+        "set": app_set("old-e", [generator], spec_of({"path": "set"}), "e"),
+        "grows": argo_object(
+            "Application", "f", {"sources": [{"repoURL": OWN, "path": "grows"}]}, finalizers=FINALIZERS
+        ),
     }
     repository.commit(
         {f"{name}.yaml": data for name, data in files.items()}
         | {f"{name}/a.yaml": NAMESPACE | {"metadata": {"name": name}} for name in files}
     )
-    for name in files:
+    for name in files.keys() - {"grows"}:
         repository.edit(f"{name}.yaml", "old-", "new-")
+    files["grows"]["spec"]["sources"].append({"repoURL": OWN, "path": "more"})
+    write_files({"grows.yaml": files["grows"], "more/a.yaml": widget("a")})
     found = {(one.rule, one.severity, one.location.file) for one in change_since().findings}
-    assert found == {("release-reinstalled", "error", f"{name}.yaml") for name in ("cascades", "generated")}
+    assert found == {("release-reinstalled", "error", f"{name}.yaml") for name in ("cascades", "generated", "set")}
+
+
+def test_data_that_moves_to_another_application_may_be_pruned_first(repository):
+    def app(name, *paths):
+        sources = [{"repoURL": OWN, "path": path} for path in paths]
+        return argo_object("Application", name, {"sources": sources, "syncPolicy": {"automated": {"prune": True}}})
+
+    files = {f"{path}/a.yaml": widget(path) for path in "abc"} | {
+        "1.yaml": app("one", "a", "b"),
+        "2.yaml": app("two", "c"),
+    }
+    repository.commit(files | {"a/namespace.yaml": NAMESPACE})
+    repository.git("mv", "a/namespace.yaml", "b")
+    assert change_since().findings == []
+    repository.git("mv", "b/namespace.yaml", "c")
+    (finding,) = change_since().findings
+    assert (finding.rule, finding.message[:22]) == ("release-reinstalled", "Argo CD may delete it ")
 
 
 def test_a_chart_that_holds_applications_leads_to_them_and_its_hooks_are_no_objects(repository):

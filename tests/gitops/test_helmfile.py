@@ -16,7 +16,8 @@ from tests.support.web import Files, serving
 OWN = "https://git.example.com/fleet"
 ECHO = {
     "echo/Chart.yaml": "apiVersion: v2\nname: echo\nversion: 1.0.0\n",
-    "echo/templates/a.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\ndata: {a: {{ toJson .Values | quote }}}\n",
+    "echo/templates/a.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n"
+    "data: {a: {{ toJson .Values | quote }}}\n",
 }
 FLEET = """environments:
   staging:

@@ -80,9 +80,10 @@ def application_sets(argo):
     matrix = {"matrix": {"generators": [clusters, git(files=[{"path": "regions/{{ .metadata.labels.region }}.yaml"}])]}}
     go_style = {
         "a": "{{ .values.v }} {{ .replicas }} {{ .absent }} {{ .absent.deeper | default .path.filename }}",
-        "b": '{{ normalize .title }} {{ .title | slugify }} {{ slugify 12 .title }} {{ .title | slugify 12 false }} {{ "normalize .a.b" }}',  # noqa: E501
+        "b": "{{ normalize .title }} {{ .title | slugify }} {{ slugify 12 .title }}",
+        "c": '{{ .title | slugify 12 false }} {{ "normalize .a.b" }}',
     }
-    patch = "{{ if gt .replicas 1.0 }}\nspec: {source: {helm: {valuesObject: {big: true, a: null}}}}\n{{ end }}\nmetadata: {}"
+    patch = "{{ if gt .replicas 1.0 }}\nspec: {source: {helm: {valuesObject: {big: true, a: null}}}}\n{{ end }}"
     base = elements({"id": "a", "v": {"x": "1", "z": "1"}}, {"id": "b", "v": {"x": "1"}}, {"id": "c", "v": {"x": "9"}})
     merge = {"merge": {"mergeKeys": ["id"], "generators": [base, elements({"id": "a", "v": {"z": "2"}}, {"id": "z"})]}}
     merge["selector"] = {"matchExpressions": [{"key": "v.x", "operator": "NotIn", "values": ["9"]}]}
@@ -161,7 +162,8 @@ def fleet(argo, site):
             "teams/gone/b.json": [{"id": "two"}],
             "teams/older/README": "",
             "teams/.hidden/README": "",
-            "regions/eu.yaml": "- {id: a, replicas: 1, title: Hello_Big.World of  shops}\n- {id: b, replicas: 2, title: x}",
+            "regions/eu.yaml": "- {id: a, replicas: 1, title: Hello_Big.World of  shops}\n"
+            "- {id: b, replicas: 2, title: x}",
             "values/a.yaml": "order: a\n",
             "values/last.yaml": "order: last\n",
             "both/kustomization.yaml": "resources: []\n",
@@ -169,7 +171,8 @@ def fleet(argo, site):
             "both/.argocd-source-overridden.yaml": "helm: {valuesObject: {a: null, c: 2}}\n",
             "overlay/kustomization.yaml": "namePrefix: own-\nresources: [a.json]\n",
             "overlay/a.json": deployment("edited", "1"),
-            "part/kustomization.yaml": "apiVersion: kustomize.config.k8s.io/v1alpha1\nkind: Component\nresources: [a.json]",
+            "part/kustomization.yaml": "apiVersion: kustomize.config.k8s.io/v1alpha1\n"
+            "kind: Component\nresources: [a.json]",
             "part/a.json": config_map("part"),
             "plain/stays.json": config_map("stays"),
             "plain/a.yml": config_map("not-included"),

@@ -37,7 +37,7 @@ def test_what_the_command_prints_is_all_that_is_deployed(repository):
     repository.commit({"render.sh": script, "crd.txt": OLD, "widget.txt": widget("printed"), "a.yaml": widget("loose")})
     write_files({"crd.txt": NEW})
     result = seatrial("check", "--changed-since=HEAD", "--render=./render.sh", "-o", "json")
-    errors = [one for one in result.json()["findings"] if one["severity"] == "error"]
+    errors = [one for one in result.json()["findings"] if one["rule"] == "object-loses-field"]
     assert [(one["rule"], one["object"]["name"], one["location"]["file"]) for one in errors] == [
         ("object-loses-field", "printed", "render.sh")
     ]

@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from seatrial.gitops.deployable import Deployable, RenderResult, SyncPolicy, fingerprint, list_at, text_at
+from seatrial.gitops.deployable import (
+    Deployable,
+    RenderResult,
+    SyncPolicy,
+    fingerprint,
+    is_kept_by_helm,
+    list_at,
+    text_at,
+)
 from seatrial.model.crd import KIND
 from seatrial.model.document import Json, is_built_in
 from seatrial.model.paths import value_at
@@ -23,6 +31,7 @@ def sync_policy(application: Json) -> SyncPolicy:
         identity=(("name", name),),
         prunes=value_at(automated, ("prune",)) is True and value_at(automated, ("enabled",)) is not False,
         cascades=has_finalizer(application),
+        races=True,
         spares_from_pruning=rules.spares_from_pruning,
         spares_from_cascade=rules.spares_from_cascade,
         recreates=rules.recreates,
@@ -69,8 +78,7 @@ class _Rules:
         return bool(_hook_types(data)) or not self._is_tracked(data) or self._value(data, "Prune") in _HELD_BACK
 
     def spares_from_cascade(self, data: Json) -> bool:
-        is_kept = "keep" in _listed(data, "helm.sh/resource-policy")
-        return data["kind"] == KIND or is_kept or self._value(data, "Delete") in _HELD_BACK
+        return data["kind"] == KIND or is_kept_by_helm(data) or self._value(data, "Delete") in _HELD_BACK
 
     def recreates(self, data: Json) -> bool:
         """Only an object's annotation can ask for Force, and a server-side apply ignores it."""

@@ -218,6 +218,13 @@ def _same_chart(node: Node) -> Hashable:
     return deployable.policy.runs_helm and (node.cluster, _chart_names(deployable) or deployable.files, values)
 
 
+def _same_source(node: Node) -> Hashable:
+    """A source of an Argo CD application gets another name when the application gains a source, or moves to a set."""
+    deployable = node.deployable
+    source = _chart_names(deployable) or deployable.files
+    return deployable.policy.identity and (node.cluster, deployable.policy.identity, source)
+
+
 # A node of the other side is the same one if it has the first of these in common with it.
 _TRAITS: tuple[Callable[[Node], Hashable], ...] = (
     lambda node: (node.key, node.cluster),
@@ -226,6 +233,7 @@ _TRAITS: tuple[Callable[[Node], Hashable], ...] = (
     lambda node: node.key,
     lambda node: node.deployable.policy.runs_helm and (node.cluster, node.deployable.policy.identity),
     _same_chart,
+    _same_source,
 )
 
 

@@ -17,8 +17,15 @@ DATA_KINDS = (KIND, "Namespace", "PersistentVolumeClaim")
 _KEEP_FIX = (
     "If that is not meant, first merge a change that turns off pruning for it, or else accept it with an exception."
 )
-_MOVE_FIX = (
-    "Move it in two steps: first merge `prune: false` for the Kustomization that has it now, and then this change."
+_MOVE_FIXES = {
+    "Flux": "Move it in two steps: first merge `prune: false` for the Kustomization that has it now, "
+    "and then this change.",
+    "Argo CD": "Move it in two steps: first merge its annotation argocd.argoproj.io/sync-options: "
+    "Prune=false,Delete=false, and then this change.",
+}
+_FINALIZER_FIX = (
+    "First merge a change that takes the finalizer off the Application, or that sets preserveResourcesOnDeletion in "
+    "its ApplicationSet. Then merge this one, with the old helm.releaseName."
 )
 _RENAME_FIX = (
     "Keep the old names, as with releaseName and storageNamespace. To rename a HelmRelease alone, first merge "
@@ -74,17 +81,23 @@ class Deletions:
                 return f"uninstalls it and installs it again, because its {changes[0]} changes", _RENAME_FIX
         if not (pair.old.parent and pair.new.parent and self.is_uninstalled(pair.old)):
             return None
-        if old.name != new.name:
-            return f"uninstalls {old.name}, whose place it takes", _RENAME_FIX
+        if identity_of(pair.old.read[0].data) != identity_of(pair.new.read[0].data):
+            fix = _RENAME_FIX if old.policy.tool == "Flux" else _FINALIZER_FIX
+            return f"uninstalls {old.name}, whose place it takes", fix
         source, target = pair.old.parent, pair.new.parent
         if source.deployable.policy.races and source.name != target.name and target.parent:
-            return f"may uninstall it as it moves from {source.name} to {target.name}", _MOVE_FIX
+            return f"may uninstall it as it moves from {source.name} to {target.name}", _MOVE_FIXES[
+                source.deployable.policy.tool
+            ]
         return None
 
     def findings(self) -> Iterator[Finding]:
         for pair in self._pairs:
             if pair.old and (found := self.reinstall_cause(pair)):
                 yield from self._reinstalled(pair, *found)
+            elif pair.old and not pair.new and (renamed := self._renamed_application(pair.old)):
+                cause = f"deletes {pair.old.name}, whose place it takes"
+                yield from self._reinstalled(NodePair(pair.old, renamed), cause, _FINALIZER_FIX)
             elif pair.old and pair.is_changed and pair.old.deployable.policy.tool:
                 yield from self._lost_data(pair)
 
@@ -110,7 +123,8 @@ class Deletions:
         assert pair.old
         old, policy = pair.old, pair.old.deployable.policy
         kept = self._identities_of(pair.new) if pair.new else set()
-        for document, delivery in () if policy.runs_helm and pair.new else old.rendering.documents:
+        is_upgraded = policy.runs_helm and pair.new and pair.new.deployable.policy.runs_helm
+        for document, delivery in () if is_upgraded else old.rendering.documents:
             data, identity = document.data, identity_of(document.data)
             if data["kind"] not in DATA_KINDS or identity in kept or not self.deletes(pair, data, delivery):
                 continue
@@ -122,10 +136,10 @@ class Deletions:
             elif (
                 holders
                 and policy.races
-                and not any(self._had(one, identity) or one.name == old.name for one in holders)
+                and not any(self._had(one, identity) or _is_one_unit(one, old) for one in holders)
             ):
-                message = f"Flux may delete it before {holders[0].name} takes it over from {old.name}."
-                yield REINSTALLED.finding(message, fix=_MOVE_FIX, severity=Severity.ERROR, **about)
+                message = f"{policy.tool} may delete it before {holders[0].name} takes it over from {old.name}."
+                yield REINSTALLED.finding(message, fix=_MOVE_FIXES[policy.tool], severity=Severity.ERROR, **about)
 
     def _had(self, node: Node, identity: Identity) -> bool:
         old = self._comparison.pair_of(node).old
@@ -135,6 +149,20 @@ class Deletions:
         """The sources of one Argo CD application are pruned together."""
         policy = node.deployable.policy
         return self._applications.get(policy.identity) if policy.identity and not policy.runs_helm else None
+
+    def _renamed_application(self, node: Node) -> Node | None:
+        """Returns the new Argo CD application that has the source and the namespace of one that is deleted."""
+
+        def source_of(one: Node) -> object:
+            deployable = one.deployable
+            charts = [name for name, _ in deployable.versions]
+            return deployable.policy.tool, deployable.namespace, charts or deployable.files
+
+        policy = node.deployable.policy
+        if policy.runs_helm or not policy.identity or self._same_application(node) or not self.is_uninstalled(node):
+            return None
+        added = (pair.new for pair in self._pairs if pair.new and not pair.old)
+        return next((one for one in added if source_of(one) == source_of(node)), None)
 
     @cached_property
     def _applications(self) -> dict[object, Node]:
@@ -153,6 +181,12 @@ class Deletions:
         if node not in self._identities:
             self._identities[node] = {identity_of(one.data) for one in node.documents}
         return self._identities[node]
+
+
+def _is_one_unit(one: Node, other: Node) -> bool:
+    """They have one name, or are sources of one Argo CD application."""
+    identity = one.deployable.policy.identity
+    return one.name == other.name or (bool(identity) and identity == other.deployable.policy.identity)
 
 
 def render_what_may_be_lost(comparison: Comparison, cluster: str) -> None:

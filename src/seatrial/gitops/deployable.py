@@ -185,6 +185,10 @@ def is_branch(revision: str) -> bool:
     return not (is_pinned(revision) or re.search(r"[0-9]\.[0-9]+\.[0-9]|^v[0-9.]+$", revision))
 
 
+def is_kept_by_helm(data: Json) -> bool:
+    return text_at(data, "metadata", "annotations", "helm.sh/resource-policy").strip().lower() == "keep"
+
+
 def names_deployers(content: bytes) -> bool:
     return b"toolkit.fluxcd.io/" in content or b"argoproj.io/v1" in content or NAMES_SOURCE.encode() in content
 

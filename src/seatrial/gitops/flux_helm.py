@@ -16,6 +16,7 @@ from seatrial.gitops.deployable import (
     RenderResult,
     SyncPolicy,
     fingerprint,
+    is_kept_by_helm,
     list_at,
     text_at,
     variables_remedy,
@@ -73,13 +74,9 @@ def _policy(spec: Json, ref: ObjectRef, settings: HelmSettings) -> SyncPolicy:
         is_tied_to_chart=text_at(spec, "upgrade", "chartNameChangeStrategy") != "InPlaceUpdate",
         crds=(_install_policy(spec), _upgrade_policy(spec)),
         cascades=spec.get("suspend") is not True,
-        spares_from_pruning=_is_kept,
-        spares_from_cascade=_is_kept,
+        spares_from_pruning=is_kept_by_helm,
+        spares_from_cascade=is_kept_by_helm,
     )
-
-
-def _is_kept(data: Json) -> bool:
-    return text_at(data, "metadata", "annotations", "helm.sh/resource-policy").strip().lower() == "keep"
 
 
 def _upgrade_policy(spec: Json) -> CrdPolicy:

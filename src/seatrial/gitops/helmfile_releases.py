@@ -17,6 +17,7 @@ from seatrial.gitops.deployable import (
     RenderResult,
     SyncPolicy,
     fingerprint,
+    is_kept_by_helm,
     list_at,
     text_at,
     unrenderable,
@@ -95,8 +96,11 @@ class HelmfileRelease:
     def deployable(self, embedded: Json, files: frozenset[str]) -> Deployable:
         """`embedded` is the release with values in place of their files. `files` are all that were read for it."""
         if self.spec.get("installed") is False:
-            removed = plain_files(self.repository.snapshot, self._name, self._where, [])
-            return replace(removed, destination=self._destination, policy=replace(self._policy, runs_helm=False))
+            snapshot, policy = self.repository.snapshot, replace(self._policy, runs_helm=False)
+            # Its chart must not be taken for one that something else deploys.
+            own = frozenset(snapshot.below(self._path(text_at(self.spec, "chart") or "/")))
+            removed = plain_files(snapshot, self._name, self._where, [])
+            return replace(removed, files=own, destination=self._destination, policy=policy)
         values = [*list_at(embedded, "values"), *map(_without_encryption, list_at(embedded, "secrets"))]
         chart = self._chart(self._settings(values))
         given = as_dict(self.state.data.get("helmDefaults")) | self.spec
@@ -155,7 +159,15 @@ class HelmfileRelease:
     def _policy(self) -> SyncPolicy:
         """A release that leaves a helmfile stays in the cluster. Only `installed: false` removes it."""
         identity = (("name", self._name),)
-        return SyncPolicy("helmfile", runs_helm=True, identity=identity, crds=(self._crds, self._crds), cascades=False)
+        crds = self._crds, self._crds
+        return SyncPolicy(
+            "helmfile",
+            runs_helm=True,
+            identity=identity,
+            crds=crds,
+            cascades=False,
+            spares_from_pruning=is_kept_by_helm,
+        )
 
     @property
     def _where(self) -> Location:
