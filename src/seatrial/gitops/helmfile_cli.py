@@ -15,7 +15,7 @@ from pathlib import Path
 
 from seatrial.gitops.snapshot import Snapshot, StagingFolder
 from seatrial.model.document import Json, as_dict
-from seatrial.model.errors import SeatrialError
+from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.progress import Progress
 from seatrial.model.reading import decode, parse
 from seatrial.model.source import HelmfileOptions
@@ -70,14 +70,19 @@ class HelmfileCli:
         self._top, self._home = staging.root / "repository", staging.root / "home"
         self._variables = dict(variables)
         for path in snapshot.files:
-            staging.write(f"repository/{path}", self._edited(path, snapshot.read(path)))
+            try:
+                content = snapshot.read(path)
+            except InputError:
+                continue  # It is too large, or a partial clone lacks it. helmfile says so if it needs it.
+            staging.write(f"repository/{path}", self._edited(path, content))
             (self._top / path).chmod(0o700)
         staging.write("home/chart/Chart.yaml", b"apiVersion: v2\nname: chart\nversion: 0.1.0\n")
 
     def build(self, entry: str, environment: str, *flags: str, selector: str = "") -> list[State]:
         _, *parts = _SOURCE.split(decode(self._run(entry, environment, selector, "build", *flags), entry))
+        # For a file of helmfile.d, it prints the current folder in front of the absolute path.
         return [
-            State(os.path.relpath(file, self._top), as_dict(document.data))
+            State(os.path.normpath(file.rpartition(f"{self._top}/")[2]), as_dict(document.data))
             for file, text in zip(parts[::2], parts[1::2], strict=True)
             for document in parse(text, f"what helmfile made of {entry}")
         ]
