@@ -31,7 +31,7 @@ from seatrial.rehearsal.runner import OperatorRunner, SandboxRunner
 from seatrial.rewrite.late_writes import request_timeout
 from seatrial.sandbox.webhook_proxy import Webhook
 from seatrial.storage.dependants.stranded import Stranded
-from seatrial.upgrade.dependants.checks import DependantCheck, find_stranded, note_search
+from seatrial.upgrade.dependants.checks import DependantCheck, note_search
 from seatrial.upgrade.execution.own_checks import pin_checks
 from seatrial.upgrade.formats.dependants import DependantPolicy, DependantsPlan
 from seatrial.upgrade.formats.plan import Hop, OwnerScope, Plan
@@ -172,7 +172,7 @@ class _Planner:
     async def _with_dependants(self, draft: Plan, result: PlanResult, ledger: Ledger) -> tuple[Plan, Stranded]:
         """Adds who depends on a version that goes, and what each owner is told. Also returns what to rehearse."""
         check = DependantCheck(draft, DependantPolicy(self.request.spec.dependants))
-        found = await find_stranded(self.client, check.moves, self.progress)
+        found = await check.find(self.client, self.progress)
         note_search(ledger, check.moves, found)
         result.findings += check.findings(found)
         dependants = DependantsPlan(policy=check.policy, found=check.dependants(found))

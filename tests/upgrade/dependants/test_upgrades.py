@@ -99,10 +99,9 @@ def test_by_default_a_dependant_is_refused_whenever_it_comes(world):
     for command in ("apply", "plan"):
         refused = world.run(command)
         assert refused.returncode == 1
-        assert [one for one, _ in said(refused, "dependant-helm-release")] == [app.key]
-        assert [one for one, _ in said(refused, "dependant-owner-reference")] == [f"Secret shop/{child.name}"]
-    assert said(refused, "dependant-helm-release") == [(app.key, "storefront")]
-    assert f"The Helm release {app.key} belongs to platform" in world.run("apply", "--output=text").stdout
+        assert said(refused, "dependant-helm-release") == [(app.key, "storefront")]
+        assert said(refused, "dependant-owner-reference") == [(f"Secret shop/{child.name}", "storefront")]
+    assert f"The Helm release {app.key} belongs to storefront" in world.run("apply", "--output=text").stdout
     assert (world.state(), world.record.exists()) == (before, False)
 
     app.deploy(NEW, {"size": 1})

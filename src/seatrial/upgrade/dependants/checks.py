@@ -5,10 +5,11 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from seatrial.conversion.rules import ObjectType
-from seatrial.kube.client import Client
+from seatrial.kube.client import METADATA_ONLY, Client
+from seatrial.kube.resources import Resource
 from seatrial.kube.waiting import WaitTimeoutError, wait_until
 from seatrial.model.crd import Crd
-from seatrial.model.document import ObjectRef, split_api_version
+from seatrial.model.document import ObjectRef, split_api_version, split_key
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.ledger import Ledger
 from seatrial.model.progress import Progress
@@ -27,6 +28,7 @@ from seatrial.upgrade.dependants.repairer import (
 )
 from seatrial.upgrade.formats.dependants import Dependant, DependantPolicy
 from seatrial.upgrade.formats.plan import ActiveCrd, Hop, Plan
+from seatrial.upgrade.planning.signers import ObjectOwners
 from seatrial.upgrade.rights import missing_rights_to_repair
 
 # A ledger knows the search by this name.
@@ -50,30 +52,43 @@ class DependantCheck:
             (crd, key): share.owner for share in plan.shares for crd, keys in share.objects.items() for key in keys
         }
 
+    async def find(self, client: Client, progress: Progress, moves: Moves | None = None) -> Stranded:
+        """Also looks up who owns each object that is newer than the plan."""
+        moves = self.moves if moves is None else moves
+        found = await find_stranded(client, moves, progress)
+        unknown = {(self._crd_of(one).name, key) for _, _, one, key in self._named(found)} - self._owners.keys()
+        if unknown:
+            known = await ObjectOwners.read(client, self.plan.owners)
+            for crd in await live_crds(client, moves):
+                for key in (key for name, key in unknown if name == crd.name):
+                    path = Resource.of(crd, crd.reading_version).path(*split_key(key))
+                    reply = await client.request("GET", path, accept=METADATA_ONLY)
+                    if owner := known.of(reply.body) if reply.ok else None:
+                        self._owners[crd.name, key] = owner
+        return found
+
     def dependants(self, found: Stranded) -> list[Dependant]:
         """Each belongs to the owner of the object that it holds or names."""
-        named: list[tuple[str | None, ObjectRef | None, ObjectType, str]] = []
+        owners, ours, dependants = self.plan.owners, own_releases(self.plan.hops), {}
+        for release, ref, object_type, key in self._named(found):
+            crd, version = self._crd_of(object_type).name, split_api_version(object_type.api_version)[1]
+            owner = self._owners.get((crd, key)) or owners.resources.default or owners.crds
+            owner = owners.operator if release in ours else owner
+            dependant = Dependant(release=release, object=ref, crd=crd, version=version, owner=owner)
+            dependants[release, ref, object_type, owner] = dependant
+        return list(dependants.values())
+
+    def _named(self, found: Stranded) -> Iterator[tuple[str | None, ObjectRef | None, ObjectType, str]]:
+        """Yields a release or a referrer, with the type and the key of each object that it holds or names."""
         for release in found.releases:
             for data in release.objects:
-                crd = self._crd_of(ObjectType.of(data))
-                owner = self._owner_of(crd, live_key(data, crd, release.namespace))
-                is_own = release.key in own_releases(self.plan.hops)
-                named.append((release.key, None, ObjectType.of(data), self.plan.owners.operator if is_own else owner))
+                object_type = ObjectType.of(data)
+                yield release.key, None, object_type, live_key(data, self._crd_of(object_type), release.namespace)
         for referrer in found.referrers:
             for reference in referrer.references:
-                crd = self._crd_of(ObjectType.of(reference))
-                key = live_key({"metadata": reference}, crd, referrer.ref.namespace or "")
-                named.append((None, referrer.ref, ObjectType.of(reference), self._owner_of(crd, key)))
-        return [
-            Dependant(
-                release=release,
-                object=ref,
-                crd=self._crd_of(object_type).name,
-                version=split_api_version(object_type.api_version)[1],
-                owner=owner,
-            )
-            for release, ref, object_type, owner in dict.fromkeys(named)
-        ]
+                object_type, namespace = ObjectType.of(reference), referrer.ref.namespace or ""
+                key = live_key({"metadata": reference}, self._crd_of(object_type), namespace)
+                yield None, referrer.ref, object_type, key
 
     def findings(self, found: Stranded) -> list[Finding]:
         """Returns what the policy has against them, before the run begins."""
@@ -155,10 +170,6 @@ class DependantCheck:
     def _crd_of(self, object_type: ObjectType) -> Crd:
         return self.moves.by_type[object_type].goal.crd
 
-    def _owner_of(self, crd: Crd, key: str) -> str:
-        owners = self.plan.owners
-        return self._owners.get((crd.name, key)) or owners.resources.default or owners.crds
-
 
 async def live_crds(client: Client, moves: Moves) -> list[Crd]:
     return [crd for name in moves.crds if (crd := await read_crd(client, name))]
@@ -182,7 +193,7 @@ def note_search(ledger: Ledger, moves: Moves, found: Stranded) -> None:
 async def check_dependants(client: Client, plan: Plan, ledger: Ledger, progress: Progress) -> list[Finding]:
     """Returns what `apply` has against the dependants, and what is unverified."""
     check = DependantCheck(plan)
-    found = await find_stranded(client, check.moves, progress)
+    found = await check.find(client, progress)
     note_search(ledger, check.moves, found)
     findings = check.findings(found)
     if check.policy is DependantPolicy.REPAIR:
@@ -204,7 +215,7 @@ async def await_owners(client: Client, plan: Plan, timeout: float | None, progre
     left: list[Finding] = []
 
     async def have_moved() -> bool:
-        before, found = [one.id for one in left], await find_stranded(client, moves, Progress())
+        before, found = [one.id for one in left], await check.find(client, Progress(), moves)
         stop_on(not_accepted(plan, map(damaged_finding, found.damaged)))
         left[:] = check.refusals(found)
         if left and [one.id for one in left] != before:

@@ -105,7 +105,7 @@ async def require_none_stranded(hop: HopApply) -> None:
         await move_dependants(hop)
     elif run.options.minds_dependants:
         check = checks.DependantCheck(run.plan)
-        stop_on(check.refusals(await checks.find_stranded(run.client, check.by_hop[hop.index], run.progress)))
+        stop_on(check.refusals(await check.find(run.client, run.progress, check.by_hop[hop.index])))
 
 
 async def await_helm(hop: HopRollback) -> None:
