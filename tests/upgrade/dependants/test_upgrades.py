@@ -77,7 +77,7 @@ def test_a_repair_goes_there_and_back_and_helm_works_at_both_ends(world, major):
 
     results.append(rolled_back := succeeded(world.run("rollback", "--output=text")))
     assert "seatrial convert --reverse rules.yaml PATH --write" in rolled_back.stdout
-    assert "If billing has changed 1 Widget manifest (shop/busy)" in rolled_back.stdout
+    assert "If billing has changed 1 manifest (Widget shop/busy)" in rolled_back.stdout
     assert idle.records() == before
     assert child.state == late_child.state == (OLD, ["controller"])
     busy.deploy(OLD, {"size": 6})

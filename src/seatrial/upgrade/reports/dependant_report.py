@@ -1,7 +1,8 @@
 """What owners are told about their dependants and their manifests: before they sign, and after a rollback."""
 
 import shlex
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from seatrial.model.document import key_of
@@ -24,14 +25,14 @@ def tasks_of(plan: Plan, owner: str) -> Iterator[str]:
         yield f"The run waits until they have moved {join_names(dict.fromkeys(map(str, found)), _MOST_NAMES)}."
     for notice in (one for one in plan.notices or [] if one.owner == owner):
         if notice.unserved:
-            yield f"Their clients must stop using {join_names(notice.unserved, _MOST_NAMES)}."
-        for change in notice.manifests:
-            yield f"They must change {_manifests(change)}: {_edit(change, change.old, change.new)}."
+            yield f"Their clients must stop using {_types(notice.unserved)}."
+        for edit, manifests in _by_edit(notice.manifests):
+            yield f"They must change {manifests}: {edit}."
 
 
 def about_dependants(plan: Plan) -> Iterator[str]:
     if unserved := sorted({one for notice in plan.notices or [] for one in notice.unserved}):
-        yield f"No longer served: {join_names(unserved, _MOST_NAMES)}."
+        yield f"No longer served: {_types(unserved)}."
     if not (plan.dependants and plan.dependant_policy is DependantPolicy.REPAIR):
         return
     if releases := sorted({one.release for one in plan.dependants.found if one.release}):
@@ -55,28 +56,40 @@ def after_rollback(record: Record) -> list[str]:
         return []
     compiled = CompiledPlan(plan)
     if gone := sorted({str(one) for hop in plan.hops for one in backward_moves(compiled, hop.routes).by_type}):
-        lines.append(f"No longer served: {join_names(gone)}. Change back every manifest that uses that.")
+        lines.append(f"No longer served: {_types(gone)}. Change back every manifest that uses that.")
     for notice in plan.notices or []:
-        for change in (one for one in notice.manifests if one.is_undone_by_rollback):
-            edit = _edit(change, change.new, change.old)
-            lines.append(f"If {notice.owner} has changed {_manifests(change)}, they must change that back: {edit}.")
+        for edit, manifests in _by_edit([one for one in notice.manifests if one.is_undone_by_rollback], is_back=True):
+            lines.append(f"If {notice.owner} has changed {manifests}, they must change that back: {edit}.")
     if plan.conversion and lines:
         # The plan has the path from itself to the Upgrade file, which has that to the rules.
         rules = PurePath(plan.upgrade_file).parent / plan.conversion.file
         command = shlex.join(["seatrial", "convert", "--reverse", str(rules), "PATH", "--write"])
         lines.append(f"In the plan's folder, `{command}` does that.")
+    if not lines and any(notice.manifests for notice in plan.notices or []):
+        lines.append("The old release also takes the changed manifests, so nobody needs to change them back.")
     if releases := sorted({one["release"] for one in record.journal.find(REPAIR, phase=ROLLBACK)}):
         lines.append(f"Helm's records of these releases are back at the old version: {join_names(releases)}.")
     return lines
 
 
-def _manifests(change: ManifestChange) -> str:
-    manifests = pluralize(len(change.objects), f"{change.kind} manifest")
-    return f"{manifests} ({join_names(change.objects, _MOST_NAMES)}), applied by {change.applied_by}"
+def _types(types: Sequence[str]) -> str:
+    """Gives each apiVersion once, with its kinds."""
+    kinds = defaultdict(list)
+    for kind, api_version in map(str.split, types):
+        kinds[api_version].append(kind)
+    return join_names(f"{api_version} ({join_names(own)})" for api_version, own in kinds.items())
 
 
-def _edit(change: ManifestChange, before: str, after: str) -> str:
-    parts = [f"apiVersion from {before} to {after}"] if before != after else []
-    if change.fields:
-        parts.append(f"the fields {join_names(change.fields)}")
-    return ", and ".join(parts)
+def _by_edit(changes: Sequence[ManifestChange], is_back: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields each edit once, with the manifests that need it."""
+    grouped = defaultdict(list)
+    for change in changes:
+        before, after = (change.new, change.old) if is_back else (change.old, change.new)
+        parts = [f"apiVersion from {before} to {after}"] if before != after else []
+        if change.fields:
+            parts.append(f"the fields {join_names(change.fields)}")
+        grouped[", and ".join(parts)].append(change)
+    for edit, own in grouped.items():
+        objects = [f"{change.kind} {key}" for change in own for key in change.objects]
+        appliers = join_names(dict.fromkeys(change.applied_by for change in own), _MOST_NAMES)
+        yield edit, f"{pluralize(len(objects), 'manifest')} ({join_names(objects, _MOST_NAMES)}), applied by {appliers}"
