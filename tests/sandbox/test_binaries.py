@@ -13,7 +13,7 @@ import rattler
 
 from seatrial.model.errors import SeatrialError
 from seatrial.model.progress import Progress
-from seatrial.sandbox.binaries import find_binaries, nearest, parse_minor
+from seatrial.sandbox.binaries import find_binaries, find_controller_manager, nearest, parse_minor
 from tests.support.command import seatrial
 from tests.support.crds import STRING, obj, simple_crd, write
 from tests.support.web import Files, serving
@@ -32,9 +32,10 @@ def empty_cache(tmp_path, monkeypatch):
 def publish(folder, name, version, program):
     archive = folder / f"{name}-{version}-0.tar.bz2"
     with tarfile.open(archive, "w:bz2") as package:
-        member = tarfile.TarInfo(f"bin/{program}")
-        member.size, member.mode = len(version), 0o755
-        package.addfile(member, io.BytesIO(version.encode()))
+        for file in (program, "kube-controller-manager"):
+            member = tarfile.TarInfo(f"bin/{file}")
+            member.size, member.mode = len(version), 0o755
+            package.addfile(member, io.BytesIO(version.encode()))
     record = {"name": name, "version": version, "build": "0", "build_number": 0, "depends": [], "subdir": folder.name}
     content = archive.read_bytes()
     return archive.name, record | {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
@@ -94,6 +95,13 @@ def test_the_programs_are_downloaded_once_with_progress(channel):
     assert stages == [[title, size, size] for title, size in zip(titles, sizes, strict=True)]
     channel.requests.clear()
     assert (server_version(), channel.requests) == ("1.34.1", [])
+
+
+def test_the_controller_manager_is_of_the_servers_release_and_comes_when_it_is_needed(channel):
+    binaries = asyncio.run(find_binaries(30))
+    assert [file.name for file in binaries.apiserver.parent.iterdir()] == ["kube-apiserver"]
+    assert asyncio.run(find_controller_manager(binaries, Progress())).read_text() == "1.30.10"
+    assert binaries.apiserver.read_text() == "1.30.10"
 
 
 def test_two_first_runs_at_once_share_one_download(channel):
