@@ -122,7 +122,7 @@ def local_chart(
     def render(served: tuple[str, ...]) -> RenderResult:
         with StagingFolder(remotes.folder()) as staging:
             _assemble(snapshot, remotes, folder, staging, "chart", is_vendored)
-            if defaults := _merged([one for one in settings.defaults if isinstance(one, bytes)]):
+            if defaults := merged_values([one for one in settings.defaults if isinstance(one, bytes)]):
                 staging.write(f"chart/{_VALUES}", orjson.dumps(defaults))
             rendering = _template(staging.root / "chart", name, settings, served, staging.root)
             if rendering.failure:
@@ -251,7 +251,7 @@ def chart_values(chart: Path) -> bytes:
 def _with_defaults(archive: Path, settings: HelmSettings, scratch: Path) -> Path:
     """Returns a copy of a published chart, with another values.yaml."""
     texts = [_packaged_values(archive, one) if isinstance(one, PackagedValues) else one for one in settings.defaults]
-    if not (defaults := _merged(texts)):
+    if not (defaults := merged_values(texts)):
         return archive
     files = dict(archive_files(archive.read_bytes()))
     files[f"{next(iter(files), '').partition('/')[0]}/{_VALUES}"] = orjson.dumps(defaults)
@@ -263,7 +263,7 @@ def _with_defaults(archive: Path, settings: HelmSettings, scratch: Path) -> Path
     return scratch / archive.name
 
 
-def _merged(texts: list[bytes]) -> Json:
+def merged_values(texts: list[bytes]) -> Json:
     def merge(under: Json, over: Json) -> Json:
         shared = (key for key, value in over.items() if isinstance(value, dict) and isinstance(under.get(key), dict))
         return under | over | {key: merge(under[key], over[key]) for key in shared}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import orjson
 
+from seatrial.gitops.charts import merged_values
 from seatrial.gitops.comparison import Comparison, Identity, NodePair, identity_of
 from seatrial.gitops.crd_pairs import CrdPair
 from seatrial.gitops.deletions import DATA_KINDS, Deletions
@@ -16,6 +17,7 @@ from seatrial.gitops.desired_state import Node
 from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Location, canonical, is_built_in
 from seatrial.model.release import ChartInstall, Install, ManifestInstall, Release, SourceSummary
+from seatrial.model.source import ChartValues
 from seatrial.rehearsal.operators.options import is_operator_release
 from seatrial.rehearsal.scenario import ReleaseChange
 from seatrial.sources.manifests import is_encrypted
@@ -211,8 +213,22 @@ def _manifest_installs(
         policy.recreates,
         where,
     )
-    return (replace(install, documents=list(old.values())) if old else None), replace(
-        install, documents=list(new.values())
+    before, after = (
+        replace(install, documents=list(documents.values()), rendered_from=_rendered_from(node, where))
+        for node, documents in ((source.old, old), (source.new, new))
+    )
+    return before if old else None, after
+
+
+def _rendered_from(node: Node | None, where: Location) -> ChartInstall | None:
+    """Returns the chart that a tool renders by itself, to look for values that it no longer reads."""
+    install = node.rendering.install if node else None
+    # What a parameter switches on would look unread without it.
+    if install is None or install.chart.values.assignments or install.chart.values.text_assignments:
+        return None
+    values = merged_values([Path(file).read_bytes() for file in install.chart.values.files])
+    return replace(
+        install, chart=replace(install.chart, values=ChartValues(installed=orjson.dumps(values))), location=where
     )
 
 

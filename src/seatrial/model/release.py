@@ -97,6 +97,8 @@ class ManifestInstall:
     location: Location | None = None
     # False means that nobody said what applies them, so an object that leaves may be pruned after all.
     is_pruning_known: bool = True
+    # The documents were rendered from this chart. All of its values are in `values.installed`.
+    rendered_from: ChartInstall | None = None
 
 
 Install = ChartInstall | ManifestInstall

@@ -13,7 +13,7 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.paths import ABSENT, at, format_path, has
 from seatrial.model.reading import parse, read_file
-from seatrial.model.release import ChartInstall
+from seatrial.model.release import ChartInstall, ManifestInstall
 from seatrial.model.rules.releases import UNVERIFIED, VALUE_IGNORED
 from seatrial.model.text import join_names
 from seatrial.programs.scratch import private_folder
@@ -30,14 +30,14 @@ _MOST_SUGGESTIONS = 4
 
 class ValueReview(Observer):
     async def upgraded(self, run: RunContext, release: ReleaseRun) -> Iterable[Finding]:
-        install = release.new.install
-        if not (isinstance(install, ChartInstall) and _values_of(release.old) and _values_of(release.new)):
+        install = _chart_of(release.new)
+        if not (install and _values_of(release.old) and _values_of(release.new)):
             return ()
         run.progress.stage(f"Looking for values that {release} no longer reads")
         run.ledger.open(VALUES, str(release), _unverified(release, install, "your values"))
         with contextlib.ExitStack() as stack:
-            if isinstance(release.old.install, ChartInstall):
-                old = _side(run, release, release.old, Path(release.old.install.chart.target))
+            if installed := _chart_of(release.old):
+                old = _side(run, release, release.old, Path(installed.chart.target))
             else:
                 old = _live_side(run, release, stack.enter_context(private_folder()))
             new = _side(run, release, release.new, Path(install.chart.target))
@@ -53,7 +53,13 @@ class ValueReview(Observer):
         return list(ignored_findings(str(release), install, old, new, result.ignored))
 
 
+def _chart_of(contents: ReleaseContents) -> ChartInstall | None:
+    return contents.install.rendered_from if isinstance(contents.install, ManifestInstall) else contents.install
+
+
 def _values_of(contents: ReleaseContents) -> Json:
+    if isinstance(contents.install, ManifestInstall) and contents.install.rendered_from:
+        return as_dict(orjson.loads(contents.install.rendered_from.chart.values.installed))
     return as_dict(as_dict(contents.record).get("config"))
 
 
@@ -64,7 +70,8 @@ def _side(run: RunContext, release: ReleaseRun, contents: ReleaseContents, chart
     if run.kube_version:
         flags.append(f"--kube-version={run.kube_version}")
     manifests = [document.data for document in shipped(contents)]
-    command = HelmCommand("template", flags, [release.name], chart)
+    install = _chart_of(contents)
+    command = HelmCommand("template", flags, [install.name if install else release.name], chart)
     return ChartSide(ChartKeys(chart_files(chart)), _values_of(contents), manifests, command)
 
 
