@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -20,8 +21,10 @@ _IS_ERROR = re.compile(
 ).search
 _IS_NETWORK_ERROR = re.compile(
     r"(?i)dial (?:tcp|udp)|no such host|network is unreachable|connection refused|no route to host|name resolution"
+    r"|bad address|could not resolve|can't connect|UnknownHost|ENOTFOUND|ECONNREFUSED"
 ).search
 _VARYING = re.compile(r"[0-9a-f-]{36}|\d+")
+_NAME = re.compile(r"[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?")
 _COLOR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -44,13 +47,23 @@ def lines_naming(lines: Iterable[str], names: Sequence[str]) -> list[str]:
     return list(filter(re.compile(rf"\b(?:{sought})\b").search, lines)) if names else []
 
 
+def errors_by_word(lines: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the lines that look like errors, under each word that could be an object's name."""
+    found = defaultdict(list)
+    for line in lines:
+        if _IS_ERROR(line) or _IS_NETWORK_ERROR(line):
+            for word in set(_NAME.findall(line)):
+                found[word].append(line)
+    return found
+
+
 def without_lines_like(lines: Iterable[str], usual: Iterable[str]) -> list[str]:
     known = {_VARYING.sub("", line) for line in usual}
     return [line for line in lines if _VARYING.sub("", line) not in known]
 
 
-def shows_network_error(lines: Iterable[str]) -> bool:
-    return any(map(_IS_NETWORK_ERROR, lines))
+def network_errors(lines: Iterable[str]) -> list[str]:
+    return list(filter(_IS_NETWORK_ERROR, lines))
 
 
 def printable(line: str) -> str:

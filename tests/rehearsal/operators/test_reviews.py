@@ -1,21 +1,26 @@
 """What is made of the operators' runs. None of these needs a server."""
 
+import asyncio
+
 import orjson
 import pytest
 
+from seatrial.model.crd import Crd
 from seatrial.model.document import Document, Location, ObjectRef, Origin
 from seatrial.model.findings import Severity
+from seatrial.model.source import SourceOptions, parse_source
 from seatrial.pods.status import ContainerStatus, PodStatus
 from seatrial.rehearsal.health import failing_conditions
 from seatrial.rehearsal.logs import LogRedactor, relevant_lines
 from seatrial.rehearsal.operators.changes import ChangeReview, Noise
 from seatrial.rehearsal.operators.failures import FailureReview
 from seatrial.rehearsal.operators.install import RenderedRelease
-from seatrial.rehearsal.operators.objects import UserObject
+from seatrial.rehearsal.operators.objects import UserObject, read_user_objects
 from seatrial.rehearsal.operators.observation import ObjectId, ObjectState, Observation
 from seatrial.rehearsal.operators.pod_templates import template_changes
-from tests.support.crds import live_crd
-from tests.support.image_operator import secret, widget
+from seatrial.rehearsal.scenario import ClusterState
+from tests.support.crds import live_crd, write
+from tests.support.image_operator import secret, widget, widget_crd
 
 BASKET = UserObject.of(Document(widget("basket"), Origin(Location("apps.yaml", 1))), live_crd("v1*"))
 OPERATOR = ObjectRef("apps/v1", "Deployment", "system", "operator")
@@ -120,8 +125,8 @@ def test_a_rollback_may_delete_what_only_the_new_operator_made():
     assert [one.severity for one in review.after_rollback(run(claim), run(claim), run({}))] == [Severity.WARNING]
 
 
-def running(forbidden=(), crashes=False, reconciles=True, failing=None, **pod):
-    container = ContainerStatus("manager", "operator", exit_codes=(2,) * crashes, is_crash_looping=crashes)
+def running(forbidden=(), crashes=False, reconciles=True, failing=None, log=(), **pod):
+    container = ContainerStatus("manager", "operator", exit_codes=(2,) * crashes, log=log, is_crash_looping=crashes)
     status = PodStatus(
         OPERATOR, "operator-1", "system", "operator", "Running", not (crashes or pod), containers=(container,), **pod
     )
@@ -154,6 +159,37 @@ FAILS, UNVERIFIED = ("operator-fails", "error"), ("operator-unverified", "warnin
 def test_what_fails_under_the_old_operator_too_is_unverified(old, new, expected):
     review = FailureReview({BASKET.key: BASKET}, old, old, {"system/withheld"}, LogRedactor([], []))
     assert [(one.rule, one.severity) for one in (*review.of_control(), *review.after_upgrade(new))] == expected
+
+
+@pytest.mark.parametrize(
+    ("has_children", "log", "said"),
+    [
+        (False, (), "writes no status for it either."),
+        (True, (), None),
+        (True, ("wget: bad address 'basket-0.basket'",), "stalls on a pod"),
+        (True, ("error: Widget basket names no issuer",), "logs an error for it too"),
+        (True, ("error: another object, also called basket, is broken",), None),
+    ],
+)
+def test_an_object_that_gets_no_status_from_the_old_operator_may_be_unverified(has_children, log, said):
+    basket = UserObject.of(BASKET.document, Crd(widget_crd(), BASKET.document.origin))
+    old = running(reconciles=False, log=log)
+    old.with_children = {basket.key} if has_children else set()
+    review = FailureReview({basket.key: basket}, old, old, (), LogRedactor([], []))
+    assert [said in one.message for _, one in review.unverified_objects({})] == ([True] if said else [])
+
+
+def test_each_form_of_an_object_is_run_and_a_template_is_unverified(tmp_path):
+    owner = {"apiVersion": "example.com/v1", "kind": "Widget", "name": "basket", "uid": "1", "controller": True}
+    made = widget("made") | {"metadata": {"name": "made", "ownerReferences": [owner]}}
+    write(tmp_path / "all.yaml", widget("basket"), widget("basket"), widget("basket", size=2), made)
+    (tmp_path / "chart.yaml").write_text(
+        "apiVersion: example.com/v1\nkind: Widget\n{{- if .Values.x }}\nspec: {}\n{{- end }}\n"
+    )
+    state = ClusterState.from_sources({BASKET.crd.name: BASKET.crd}, [parse_source(str(tmp_path))], SourceOptions())
+    found = asyncio.run(read_user_objects(state, [], None))
+    assert [(one.key.name, one.ref.name) for one in found.given] == [("basket", "basket"), ("basket-2", "basket")]
+    assert [(one.rule, one.unverified) for one in found.unrendered] == [("source-unrendered", True)]
 
 
 def test_an_old_operator_that_no_longer_starts_spoils_the_rollback():

@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 
 from seatrial.installers.deletes import identity
 from seatrial.model.crd import KIND, Crd
-from seatrial.model.document import Document, Json, ObjectRef, as_dict, group_and_kind, key_of
-from seatrial.model.errors import SeatrialError
+from seatrial.model.document import Json, ObjectRef, as_dict, key_of
 from seatrial.model.findings import Finding
-from seatrial.model.managed_fields import version_of
 from seatrial.model.paths import ANY, FieldPath, overlaps, value_at
-from seatrial.model.release import Release, SourceSummary
+from seatrial.model.release import Release
 from seatrial.model.rules.objects import LOSES_FIELD, VALUE_CHANGES
 from seatrial.model.rules.operators import OPERATOR_UNVERIFIED, RESTARTS_WORKLOAD, ROLLBACK_FAILS
 from seatrial.model.text import join_names, pluralize
@@ -29,12 +27,11 @@ from seatrial.rehearsal.operators.install import (
     shipped_by,
 )
 from seatrial.rehearsal.operators.objects import (
-    UserObject,
     altered_fields,
     ask_webhooks,
-    is_made_by_operator,
     load_objects,
     read_config,
+    read_user_objects,
 )
 from seatrial.rehearsal.operators.observation import ObjectId, Observation
 from seatrial.rehearsal.operators.options import (
@@ -49,7 +46,6 @@ from seatrial.rehearsal.releases.hooks import HOOKS
 from seatrial.rehearsal.results import OperatorResult
 from seatrial.rehearsal.scenario import ReleaseChange, Scenario
 from seatrial.sandbox.webhook_proxy import PodWebhooks
-from seatrial.sources.objects import ObjectRole
 from seatrial.validation.checked_object import Grouping
 
 
@@ -153,9 +149,12 @@ class OperatorCheck:
         first = await watch.start(await operators.roll_out(self._old, "install"))
         own_crds = await operators.crds_of_operators()
         crds = self.scenario.before.crds | own_crds
-        watch.checked, to_load = await self._read_objects(crds)
+        state = replace(self.scenario.state, crds=crds)
+        shipped = (one for run in self._releases for one in run.old.manifests)
+        found = await read_user_objects(state, shipped, self._grouping)
+        watch.checked = {one.key: one for one in (*found.shipped, *found.given)}
         self._progress.stage("Waiting for the old operator")
-        refused = await load_objects(operators, to_load)
+        refused = await load_objects(operators, found.given)
         control = await watch.observe_old(first)
         control.denied = await ask_webhooks(operators.client, watch.checked.values())
         self._altered = await altered_fields(operators.client, watch.checked.values())
@@ -177,6 +176,8 @@ class OperatorCheck:
         changes = ChangeReview(watch.checked, old | new, old ^ new, Noise.between(first, control))
         self._report([*failures.of_control(), *failures.after_upgrade(seen), *changes.after_upgrade(control, seen)])
         self._account(failures, seen, refused)
+        for finding in found.unrendered:
+            self._ledger.open(RECONCILED, finding.id, finding)
         return _Upgrade(operators, watch, failures, changes, seen)
 
     async def _pull_images(self, operators: OperatorSandbox) -> None:
@@ -195,37 +196,6 @@ class OperatorCheck:
         await operators.apply_crds(({crd.name: crd for crd in others} | crds).values())
         for data in (*(one.data for one in state.existing if one.data["kind"] in ("Namespace", "ConfigMap")), *config):
             await operators.write(data)
-
-    async def _read_objects(self, crds: dict[str, Crd]) -> tuple[dict[ObjectId, UserObject], list[UserObject]]:
-        """Returns all objects to watch, and those of them that no release ships."""
-        by_kind = {(crd.group, crd.kind): crd for crd in crds.values()}
-        groups = {crd.group for crd in crds.values()}
-        found: dict[ObjectId, UserObject] = {}
-
-        def add(document: Document) -> None:
-            crd = by_kind.get(group_and_kind(document.data))
-            if (
-                crd
-                and version_of(document.data) in crd.served_versions
-                and isinstance(document.data.get("metadata"), dict)
-            ):
-                one = UserObject.of(document, crd, self._grouping)
-                found.setdefault(one.key, one)
-
-        for document in (one for run in self._releases for one in run.old.manifests):
-            add(document)
-        shipped = set(found)
-        state = replace(self.scenario.state, crds=crds, summary=SourceSummary())
-        # What cannot be read is reported when the objects are checked.
-        with contextlib.suppress(SeatrialError):
-            if state.objects is not None:
-                async for source in state.objects.stream(Scenario(state, [])):
-                    data = source.document.data
-                    is_view = source.role in (ObjectRole.OWNER_VIEW, ObjectRole.LAST_APPLIED)
-                    is_terminating = bool(value_at(data, ("metadata", "deletionTimestamp")))
-                    if not (is_view or is_terminating or is_made_by_operator(data, groups)):
-                        add(source.document)
-        return found, [one for key, one in found.items() if key not in shipped]
 
     def _account(self, failures: FailureReview, seen: Observation, refused: dict[ObjectId, str]) -> None:
         """Says in the ledger which objects the run has shown something about."""

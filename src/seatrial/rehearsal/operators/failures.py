@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from seatrial.installers.deletes import identity
 from seatrial.kube import server_errors
@@ -13,6 +14,7 @@ from seatrial.model.rules.releases import OBJECT_DENIED
 from seatrial.model.text import join_names, pluralize
 from seatrial.pods.status import PodStatus
 from seatrial.rehearsal import logs
+from seatrial.rehearsal.health import Health
 from seatrial.rehearsal.operators.objects import UserObject
 from seatrial.rehearsal.operators.observation import ObjectId, Observation, log_of
 from seatrial.rehearsal.operators.settling import newly_failing, silent
@@ -51,26 +53,41 @@ class FailureReview:
 
     def unverified_objects(self, refused: Mapping[ObjectId, str]) -> Iterator[tuple[ObjectId, Finding]]:
         """Yields each object that the old operators do not reconcile, or that the server `refused` to create."""
-        first, control = self.first, self.control
-        reconciled = {key.resource for key in first.with_status}
-        for index, (key, one) in enumerate(self.checked.items()):
-            state = control.objects.get(key)
-            log = logs.lines_naming(control.log, [key.name]) if index < _OBJECTS_WITH_LOG else []
-            fix = self._fix_for_secrets(key.namespace)
+        control = self.control
+        errors, unreachable = logs.errors_by_word(control.log), logs.network_errors(control.log)
+        stalls = control.activity.calls_pods or bool(unreachable)
+        for key, one in self.checked.items():
+            log, fix = errors.get(key.name, []), self._fix_for_secrets(key.namespace)
             if key in refused:
                 message, log = "It could not be created under the old release.", [refused[key]]
                 fix = "See why the old release refuses it. Its webhook may need an object that was not given."
-            elif key in control.with_status and state and state.failing:
-                message = f"Under the old operator it is {self._conditions(state.failing)} too."
-                if control.activity.calls_pods or logs.shows_network_error(log or control.log):
-                    message += " The operator stalls on a pod or a host that it must talk to, and none runs here."
-                    fix = _IN_A_CLUSTER
-            elif key.resource in reconciled and key not in control.with_status and state:
-                message = "The old operator writes no status for it, although it does for others of its kind."
-            else:
+            elif not (message := self._why_not_reconciled(one, log, stalls)):
                 continue
+            elif control.activity.calls_pods or (logs.network_errors(log) if log else stalls):
+                message += " The operator stalls on a pod or a host that it must talk to, and none runs here."
+                log, fix = log or unreachable, _IN_A_CLUSTER
             finding = one.finding(OPERATOR_UNVERIFIED, message, fix=fix)
             yield key, self._with_log(finding, logs.relevant_lines(log))
+
+    def _why_not_reconciled(self, one: UserObject, errors: Sequence[str], stalls: bool) -> str:
+        """Many kinds never get a status, so it takes a further sign to say that the lack of one is a failure."""
+        control, state = self.control, self.control.objects.get(one.key)
+        if state is None:
+            return ""
+        if one.key in control.with_status:
+            return f"Under the old operator it is {self._conditions(state.failing)} too." if state.failing else ""
+        if one.key.resource in self._kinds_with_status:
+            return "The old operator writes no status for it, although it does for others of its kind."
+        if any(one.crd.kind.lower() in line.lower() for line in errors):
+            return "The old operator logs an error for it too, and writes no status."
+        is_idle = not (control.with_status or control.with_children)
+        if Health({}).has_status(one.crd) and (is_idle or (stalls and one.key in self.first.with_children)):
+            return "The old operator writes no status for it either."
+        return ""
+
+    @cached_property
+    def _kinds_with_status(self) -> set[str]:
+        return {key.resource for key in self.first.with_status}
 
     def after_upgrade(self, seen: Observation) -> list[Finding]:
         findings = self._failures(seen, OPERATOR_FAILS, "new")
@@ -109,7 +126,7 @@ class FailureReview:
         is_new = identity(pod.workload) not in {identity(one.workload) for one in self.control.pods}
         # A Secret that we held back, or the network that a new pod lacks, is no fault of the release.
         is_ours = pod.cannot_run or (needed and needed[1] in self.withheld)
-        if is_ours or not self.control.pods or (is_new and logs.shows_network_error(lines)):
+        if is_ours or not self.control.pods or (is_new and logs.network_errors(lines)):
             return self._unverified_pod(pod, message)
         return self._with_log(rule.finding(message, object=pod.workload), lines)
 
@@ -197,13 +214,19 @@ class FailureReview:
     def _conditions(self, failing: Mapping[str, str]) -> str:
         return " and ".join(f"{what} ({self.redactor.text(why)})" if why else what for what, why in failing.items())
 
-    def _fix_for_secrets(self, namespace: str) -> str:
+    @cached_property
+    def _missing_secrets(self) -> set[str]:
         """An operator also asks for the Secrets that it is about to make."""
         made = {f"{key.namespace}/{key.name}" for key in self.control.objects if key.resource == "secrets"}
-        missing = sorted(
-            name for name in self.control.activity.missing_secrets - made if name.startswith(f"{namespace}/")
+        return self.control.activity.missing_secrets - made
+
+    def _fix_for_secrets(self, namespace: str) -> str:
+        missing = sorted(name for name in self._missing_secrets if name.startswith(f"{namespace}/"))
+        return (
+            f"It asked for a Secret in vain. Let it have that: {' '.join(f'--secret {name}' for name in missing[:3])}"
+            if missing
+            else ""
         )
-        return f"It asked for a Secret in vain. Let it have that: --secret {join_names(missing, 3)}" if missing else ""
 
     def _with_log(self, finding: Finding, lines: Sequence[str]) -> Finding:
         return replace(finding, extra={"log": list(map(self.redactor.text, lines))}) if lines else finding

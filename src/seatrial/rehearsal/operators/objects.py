@@ -1,7 +1,9 @@
 """The user's objects in the operators' sandbox: loading them, and asking the admission webhooks about them."""
 
+import contextlib
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seatrial.kube import server_errors
 from seatrial.kube.admission import read_admission
@@ -12,18 +14,21 @@ from seatrial.kube.resources import Resource
 from seatrial.kube.response import Response
 from seatrial.model.crd import Crd
 from seatrial.model.diff import Diff
-from seatrial.model.document import Document, Json, ObjectRef, as_dict, metadata_of, split_api_version
+from seatrial.model.document import Document, Json, ObjectRef, as_dict, group_and_kind, metadata_of, split_api_version
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding, Rule
 from seatrial.model.managed_fields import version_of
 from seatrial.model.paths import FieldPath
-from seatrial.model.release import SourceSummary
+from seatrial.model.release import SourceSummary, unrendered_finding
 from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.rehearsal.operators.install import OperatorSandbox
 from seatrial.rehearsal.operators.observation import ObjectId
 from seatrial.rehearsal.operators.options import OperatorOptions
+from seatrial.rehearsal.scenario import ClusterState, Scenario
+from seatrial.rewrite.content import content_of
 from seatrial.sources.cluster import client_for
 from seatrial.sources.manifests import read_manifests, skip_encrypted
+from seatrial.sources.objects import ObjectRole, SourceObject
 from seatrial.validation.checked_object import Grouping
 from seatrial.validation.sandbox_object import as_create_request, without_status
 
@@ -74,7 +79,58 @@ class UserObject:
         )
 
 
-def is_made_by_operator(data: Json, groups: Collection[str]) -> bool:
+@dataclass
+class FoundObjects:
+    # The releases write these themselves.
+    shipped: list[UserObject] = field(default_factory=list)
+    given: list[UserObject] = field(default_factory=list)
+    # There is one for each template or encrypted file that holds more of them.
+    unrendered: list[Finding] = field(default_factory=list)
+
+
+async def read_user_objects(
+    state: ClusterState, shipped: Iterable[Document], grouping: Grouping | None
+) -> FoundObjects:
+    """Reads the objects that the CRDs of `state` serve today."""
+    by_kind = {(crd.group, crd.kind): crd for crd in state.crds.values()}
+    found, summary = FoundObjects(), SourceSummary()
+    contents: dict[ObjectId, list[Json]] = defaultdict(list)
+
+    def parse(document: Document) -> UserObject | None:
+        crd = by_kind.get(group_and_kind(document.data))
+        is_served = crd and version_of(document.data) in crd.served_versions
+        return UserObject.of(document, crd, grouping) if crd and is_served and metadata_of(document.data) else None
+
+    found.shipped = list(filter(None, map(parse, shipped)))
+    shipped_keys, groups = {one.key for one in found.shipped}, {group for group, _ in by_kind}
+    # What cannot be read is reported when the objects are checked.
+    with contextlib.suppress(SeatrialError):
+        if state.objects is not None:
+            async for source in state.objects.stream(Scenario(replace(state, summary=summary), [])):
+                one = parse(source.document) if _is_to_be_created(source, groups) else None
+                if one is None or one.key in shipped_keys or content_of(one.manifest) in contents[one.key]:
+                    continue
+                versions = contents[one.key]
+                versions.append(content_of(one.manifest))
+                # Two overlays can hold one object in two forms, which one server can only hold under two names.
+                if len(versions) > 1:
+                    one.manifest["metadata"]["name"] = f"{one.key.name}-{len(versions)}"
+                found.given.append(one)
+    numbers: Counter[str | None] = Counter()
+    for part in (*state.summary.unrendered, *summary.unrendered):
+        if kinds := sorted(part.kinds & {kind for _, kind in by_kind}):
+            numbers[part.location.file] += 1
+            found.unrendered.append(unrendered_finding(part, kinds, numbers[part.location.file]))
+    return found
+
+
+def _is_to_be_created(source: SourceObject, groups: Collection[str]) -> bool:
+    is_view = source.role in (ObjectRole.OWNER_VIEW, ObjectRole.LAST_APPLIED)
+    data = source.document.data
+    return not (is_view or metadata_of(data).get("deletionTimestamp") or _is_made_by_operator(data, groups))
+
+
+def _is_made_by_operator(data: Json, groups: Collection[str]) -> bool:
     """The operators make such an object again themselves, once its owner is there."""
     owners = map(as_dict, metadata_of(data).get("ownerReferences") or [])
     return any(one.get("controller") and split_api_version(str(one.get("apiVersion")))[0] in groups for one in owners)

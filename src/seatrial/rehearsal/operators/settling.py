@@ -15,7 +15,6 @@ from seatrial.installers.deletes import holds_data
 from seatrial.kube.client import MERGE_PATCH
 from seatrial.kube.concurrency import for_each
 from seatrial.kube.objects import is_secret
-from seatrial.kube.waiting import SANDBOX_INTERVAL
 from seatrial.pods.status import PodStatus
 from seatrial.rehearsal.health import Health
 from seatrial.rehearsal.operators.install import OperatorSandbox, Rollout
@@ -76,7 +75,7 @@ class OperatorWatch:
 
         def is_pending_again() -> bool:
             failing = (key for key in again.with_status if key in again.objects and again.objects[key].failing)
-            return _is_starting(again, seen) or bool(silent(again, seen)) or any(failing)
+            return self._is_starting(again, seen) or bool(silent(again, seen)) or any(failing)
 
         await self._settle(again, is_pending_again, _PATIENCE)
         return again
@@ -84,15 +83,20 @@ class OperatorWatch:
     async def observe(self, rollout: Rollout, control: Observation, probes: bool = True) -> Observation:
         """Watches operators that have taken over from others."""
         seen = self._begin(rollout)
-        await self._settle(seen, lambda: _is_starting(seen, control), _PATIENCE_BEFORE_FAILING)
+        await self._settle(seen, lambda: self._is_starting(seen, control), _PATIENCE_BEFORE_FAILING)
 
         def unproven() -> set[ObjectId]:
             return silent(seen, control) | newly_failing(seen, control).keys()
 
-        if probes and unproven() and not has_new_failed_pods(seen, control):
+        if probes and unproven() and len(seen.failed_pods) <= len(control.failed_pods):
             await self._probe(seen, control, silent(seen, control))
             await self._settle(seen, lambda: bool(unproven()), _PATIENCE_BEFORE_FAILING)
         return seen
+
+    def _is_starting(self, seen: Observation, control: Observation) -> bool:
+        """The operators have not yet read every kind of the objects that the control read."""
+        expected = {key.resource for key in self.checked} & control.activity.read
+        return bool(expected - seen.activity.read) or (bool(control.activity.read) and not seen.activity.read)
 
     def _begin(self, rollout: Rollout) -> Observation:
         self._pass_over(rollout.mark)
@@ -155,7 +159,7 @@ class OperatorWatch:
                 if is_hopeless or quiet > patience or not (is_pending() or is_restarting):
                     return
                 await asyncio.sleep(_QUIET / 2)
-            await asyncio.sleep(SANDBOX_INTERVAL)
+            await asyncio.sleep(_QUIET / 10)
         await self._read_objects(seen)
         seen.pods, seen.has_settled = node.pods(), False
 
@@ -198,16 +202,6 @@ def newly_failing(seen: Observation, control: Observation) -> dict[ObjectId, dic
         if failing := {name: reason for name, reason in now.items() if name not in before}:
             found[key] = failing
     return found
-
-
-def has_new_failed_pods(seen: Observation, control: Observation) -> bool:
-    return len(seen.failed_pods) > len(control.failed_pods)
-
-
-def _is_starting(seen: Observation, control: Observation) -> bool:
-    """The operators have not yet looked at every kind of object that the control reconciled."""
-    reconciled = {key.resource for key in control.with_status | control.with_children}
-    return not seen.activity.read or not reconciled & control.activity.read <= seen.activity.read
 
 
 def _is_between_starts(pod: PodStatus) -> bool:
