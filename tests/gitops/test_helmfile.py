@@ -142,6 +142,14 @@ def test_a_pull_request_reaches_no_file_variable_program_or_server_through_helmf
     assert not ran.exists()
 
 
+def test_a_folder_of_helmfiles_below_the_top_is_one_helmfile(repository):
+    files = {f"bootstrap/helmfile.d/{name}.yaml": f"releases: [{{name: {name}, chart: ../../echo}}]" for name in "ab"}
+    repository.commit(ECHO | files)
+    assert {name: len(node.documents) for name, node in deployed(OWN).items()} == {
+        f"helmfile release {name}": 1 for name in "ab"
+    }
+
+
 def test_without_landlock_helmfile_is_not_run(repository, monkeypatch):
     monkeypatch.setattr(landlock, "version", lambda: 0)
     repository.commit(ECHO | {"helmfile.yaml": "releases: [{name: a, chart: ./echo}]\n"})

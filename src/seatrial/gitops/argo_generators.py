@@ -1,7 +1,7 @@
 """Runs the generators of an ApplicationSet whose input is in git: list, git, clusters, matrix and merge."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
@@ -69,7 +69,7 @@ class Generators:
         kind = kind_of(generator)
         if kind in _ASKS:
             raise UnknownInputError(f"its {kind} generator asks {_ASKS[kind]}", RENDER_REMEDY)
-        kinds = {
+        kinds: dict[str, Callable[[Json], list[Params]]] = {
             "list": self._list,
             "git": partial(self._git, row=row or {}),
             "clusters": partial(self._clusters, row=row or {}),
@@ -191,7 +191,7 @@ class Generators:
 
     def _product(self, row: Json, column: Json) -> Json:
         if self._is_go:
-            return merged(column, row)
+            return as_dict(merged(column, row))
         row, column = _flat(row), _flat(column)
         if clashes := [key for key, value in row.items() if column.get(key, value) != value]:
             raise SeatrialError(f"both generators of its matrix set {clashes[0]}, which Argo CD refuses")
