@@ -71,14 +71,18 @@ def full_resource_names(
     return names
 
 
+kubeconfig_option = click.option("--kubeconfig", metavar="FILE", help="The kubeconfig file to use.")
+impersonation_options = (
+    click.option("--as", "impersonate_user", metavar="USER", help="The user to impersonate."),
+    click.option("--as-group", "impersonate_groups", metavar="GROUP", multiple=True, help="A group to impersonate."),
+)
 cluster_options = bundle(
     "cluster",
     ClusterOptions,
-    click.option("--kubeconfig", metavar="FILE", help="The kubeconfig file to use."),
+    kubeconfig_option,
     click.option("--context", metavar="NAME", help="The kubeconfig context to use."),
     click.option("--namespace", "-n", metavar="NAME", help="Look only at this namespace of a cluster."),
-    click.option("--as", "impersonate_user", metavar="USER", help="The user to impersonate."),
-    click.option("--as-group", "impersonate_groups", metavar="GROUP", multiple=True, help="A group to impersonate."),
+    *impersonation_options,
 )
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from seatrial.cli.options import bundle, output_option
+from seatrial.cli.options import Command, bundle, output_option
 from seatrial.output import FORMATS, RenderOptions, render
 
 if TYPE_CHECKING:
@@ -98,10 +98,7 @@ def _copies(_context: click.Context, _option: click.Parameter, given: tuple[str,
 copies_option = click.option(
     "--write", "copies", metavar="FORMAT=FILE", multiple=True, callback=_copies, help="Also write the report to a file."
 )
-reporting_options = bundle(
-    "reporting",
-    Reporting,
-    output_option(*FORMATS),
+_REPORTING_OPTIONS = (
     click.option(
         "--fail-on",
         type=click.Choice(["error", "unverified", "warning", "info", "never"]),
@@ -118,3 +115,10 @@ reporting_options = bundle(
     ),
     click.option("--verbose", "-v", is_flag=True, help="Show every entry and every object."),
 )
+
+
+def reporting_options_for(*formats: str) -> Callable[[Command], Command]:
+    return bundle("reporting", Reporting, output_option(*formats), *_REPORTING_OPTIONS)
+
+
+reporting_options = reporting_options_for(*FORMATS)

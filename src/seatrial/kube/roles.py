@@ -85,10 +85,26 @@ _UPGRADING = (
     Grant("", ("pods", "nodes"), ("list",), _NO_OPERATOR),
     Grant("", ("services",), ("get",), _NO_OPERATOR),
 )
+_NO_VERSION = "some versions and installers are unverified"
+_NO_FAILURES = "their failures are unverified"
+_INVENTORY = (
+    Grant(CRDS.group, (CRDS.plural,), ("list",)),
+    Grant(YOURS, ("",), ("list",), "objects are not counted"),
+    Grant("", ("secrets", "configmaps"), ("get", "list"), "Helm releases are unverified"),
+    Grant("apps", ("deployments", "statefulsets"), ("list",), _NO_VERSION),
+    Grant(RBAC, ("clusterroles", "clusterrolebindings", "roles", "rolebindings"), ("list",), _NO_VERSION),
+    Grant("", ("services",), ("get",), "idle conversion webhooks are unverified"),
+    Grant("discovery.k8s.io", ("endpointslices",), ("list",), "idle conversion webhooks are unverified"),
+    Grant("kustomize.toolkit.fluxcd.io", ("kustomizations",), ("list",), _NO_FAILURES),
+    Grant("helm.toolkit.fluxcd.io", ("helmreleases",), ("list",), _NO_FAILURES),
+    Grant("argoproj.io", ("applications", "applicationsets"), ("list",), _NO_FAILURES),
+    Grant("operators.coreos.com", ("clusterserviceversions",), ("list",), _NO_FAILURES),
+)
 ROLES: dict[str, tuple[Grant, ...]] = {
     "diff": _READING[:1],
     "check": (*_READING, *_COPYING_A_RELEASE),
     "storage": (*_READING, *_DEPENDANTS),
+    "inventory": _INVENTORY,
     "migrate": (*_READING, *_REWRITING),
     "retire": (*_READING, *_DEPENDANTS, *_REWRITING[:3]),
     "repair": (*_READING, *_STRANDED, *_REPAIRING),

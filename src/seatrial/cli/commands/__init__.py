@@ -4,6 +4,7 @@ SUMMARIES = {
     "Check an upgrade": {
         "check": "Say what an upgrade does to your objects.",
         "diff": "Say what changed in the CRDs, and what that could break.",
+        "inventory": "List each cluster's operators, and what will hurt at their next upgrade.",
         "explain": "Say what a rule means and how to fix it.",
         "comment": "Keep one comment on a pull request up to date.",
     },
