@@ -63,7 +63,7 @@ UNVERIFIED = Rule(
     Severity.WARNING,
     "One answer depends on something that did not run, such as the new conversion webhook, a CEL rule behind another "
     "fault, or conversion rules on a stored object. The other answers are still given.",
-    "Run the new release's conversion webhook, and name it with --conversion-webhook URL.",
+    "Add --run-operator, or run the new release's conversion webhook and name it with --conversion-webhook URL.",
     "is not fully checked",
     unverified=True,
 )
