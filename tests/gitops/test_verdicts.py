@@ -172,7 +172,14 @@ def test_an_edited_object_meets_the_crd_that_flux_leaves_in_the_cluster(reposito
     """Create is the default. It adds a CRD and replaces none, and a first install or a hook applies all."""
     role = resource("rbac.authorization.k8s.io/v1", "ClusterRole")
     role["metadata"]["annotations"] = {"helm.sh/hook": "pre-install,pre-upgrade"}
-    role["rules"] = [{"resources": ["customresourcedefinitions"], "verbs": ["create", "patch"]}]
+    del role["metadata"]["namespace"]
+    role["rules"] = [
+        {
+            "apiGroups": ["apiextensions.k8s.io"],
+            "resources": ["customresourcedefinitions"],
+            "verbs": ["create", "patch"],
+        }
+    ]
     policies = {
         "Skip": {"upgrade": {"crds": "Skip"}},
         "Hook": {},
@@ -246,7 +253,7 @@ def test_each_release_is_upgraded_for_real_and_each_finding_names_its_clusters(r
     status, report = gate()
     found = {(one["rule"], one.get("object", {}).get("name"), one["location"]["file"]) for one in report["findings"]}
     assert found == {
-        ("release-upgrade-fails", "patched", "charts/web/templates/a.yaml"),
+        ("release-upgrade-fails", "patched", "base/web.yaml"),
         ("release-upgrade-fails", "fixed", "base/fixed.yaml"),
         ("change-unchecked", None, "clusters/eu/sync.yaml"),
         ("change-unchecked", None, "clusters/us/sync.yaml"),

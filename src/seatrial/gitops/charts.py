@@ -28,7 +28,7 @@ from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Json, Location, Origin, as_dict
 from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.reading import decode, parse
-from seatrial.model.release import ChartInstall
+from seatrial.model.release import ChartInstall, CrdPolicy
 from seatrial.model.source import ChartValues, ManifestSource, SourceForm, SourceOptions
 from seatrial.sources.files import CHART, archive_files
 from seatrial.sources.helm import render_chart
@@ -239,6 +239,7 @@ def _template(chart: Path, name: str, settings: HelmSettings, served: tuple[str,
     deliveries = {CrdDelivery.CRDS_FOLDER: settings.crds_folder, CrdDelivery.TEMPLATE: settings.templates}
     if settings.crds_folder is CrdDelivery.CRDS_FOLDER and any(_lets_hook_apply_crds(one) for one, _ in documents):
         deliveries[CrdDelivery.CRDS_FOLDER] = CrdDelivery.UNKNOWN
+        install = replace(install, crds=CrdPolicy.REPLACE)
     delivered = [(one, mapped) for one, delivery in documents if (mapped := deliveries.get(delivery, delivery))]
     return RenderResult(delivered, install=install)
 

@@ -179,7 +179,7 @@ def _chart_install(node: Node, step: int, where: Location) -> ChartInstall | Non
         files.append(file.with_suffix(f".{fingerprint(filled)[:12]}.yaml"))
         files[-1].write_bytes(filled)
     chart = replace(install.chart, values=replace(install.chart.values, files=tuple(map(str, files))))
-    return replace(install, chart=chart, crds=node.deployable.policy.crds[step], location=where)
+    return replace(install, chart=chart, crds=install.crds or node.deployable.policy.crds[step], location=where)
 
 
 def _manifest_installs(
