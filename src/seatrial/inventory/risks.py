@@ -156,7 +156,7 @@ class Risks:
         for key, crds in by_release.items():
             name, record, fix = "/".join(key), self._record_of(crds[0]), ""
             is_empty = all(crd.objects == 0 for crd in crds)
-            loss = "They have no objects." if is_empty else "All their objects go with them."
+            loss = "There are no such objects." if is_empty else "All such objects are deleted too."
             message = f"Uninstalling the Helm release {name} deletes {_listed(crds)}. {loss}"
             bare = [crd.name for crd in crds if not _is_annotated(crd)]
             command = self.scan.command("kubectl", "annotate", "--overwrite", "crd", *bare, f"{KEEP_POLICY}=keep")
@@ -170,7 +170,10 @@ class Risks:
         owner, release = self.installation.owner, self.installation.release
         if not owner or owner.kind not in (OwnerKind.HELM, OwnerKind.HELM_RELEASE):
             return
-        outside = [crd for crd in self.installation.crds if not self._is_templated(crd)]
+        # A hook is applied at each upgrade, though it is no part of the manifest.
+        outside = [
+            crd for crd in self.installation.crds if not (self._is_templated(crd) or "helm.sh/hook" in crd.marks)
+        ]
         in_folder = release.in_crds_folder if release else set()
         from_folder = [
             crd
@@ -178,10 +181,12 @@ class Risks:
             if crd.name in in_folder or (crd.writers & {"helm", "helm-controller"} and not crd.release)
         ]
         apply = self.scan.command("kubectl", "apply", "--server-side", "--force-conflicts")
-        message = f"An upgrade of {owner} leaves {_listed(from_folder)} unchanged, since they came from crds/."
+        message = (
+            f"An upgrade of {owner} leaves {_listed(from_folder)} unchanged: Helm ignores the chart's crds/ folder."
+        )
         if from_folder and owner.kind is OwnerKind.HELM:
             command = f'helm show crds "${{CHART:?}}" --version "${{VERSION:?}}" | {apply} -f -'
-            fix = "Apply them before each upgrade. Helm does not record a chart's address, so set CHART and VERSION."
+            fix = "Apply the next CRDs before each upgrade. Set CHART and VERSION: Helm records no chart's address."
             yield self._finding(inventory.CRDS_NOT_UPGRADED, from_folder, message, command, fix)
         elif from_folder and owner.data and value_at(owner.data, ("spec", "upgrade", "crds")) != "CreateReplace":
             patch = ("patch", _HELM_RELEASES, owner.name, "--namespace", owner.namespace, "--type=merge", "--patch")
@@ -191,8 +196,8 @@ class Risks:
         # Any other writer is the operator itself, or a job that comes with it.
         by_hand = [crd for crd in outside if crd not in from_folder and (crd.release or _is_by_kubectl(crd))]
         if by_hand:
-            message = f"An upgrade of {owner} leaves {_listed(by_hand)} unchanged, since they are not part of it."
-            fix = "Apply them before each upgrade. Set CRDS to the file of the next release's CRDs."
+            message = f"An upgrade of {owner} leaves {_listed(by_hand)} unchanged: its manifest has no such CRD."
+            fix = "Apply the next CRDs before each upgrade. Set CRDS to their file or URL."
             command = f'{apply} -f "${{CRDS:?}}"'
             yield self._finding(inventory.CRDS_NOT_UPGRADED, by_hand, message, command, fix, variant="by hand")
 
