@@ -195,6 +195,18 @@ def server_with_a_shop():
         yield server
 
 
+def merged_kubeconfig(path, kubeconfigs):
+    """`kubeconfigs` has, by the name of its context, a file that `Site.write_kubeconfig` wrote."""
+    config = {"apiVersion": "v1", "kind": "Config", "contexts": [], "clusters": [], "users": []}
+    for name, file in kubeconfigs.items():
+        own = json.loads(file.read_text())
+        config["contexts"].append({"name": name, "context": {"cluster": name, "user": name}})
+        config["clusters"].append(own["clusters"][0] | {"name": name})
+        config["users"].append(own["users"][0] | {"name": name})
+    path.write_text(json.dumps(config))
+    return path
+
+
 def _write_certificate(folder):
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])

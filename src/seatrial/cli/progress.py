@@ -4,11 +4,15 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import click
 
 from seatrial.model.progress import Progress
 from seatrial.output.escaping import terminal
+
+if TYPE_CHECKING:
+    from asyncio import Lock
 
 _LOG_INTERVAL = 10
 # A log that has been silent for this many seconds names the stage that begins.
@@ -31,20 +35,25 @@ async def answer(progress: Progress, question: str) -> bool:
     """It must not block, since a Lease is renewed meanwhile. A thread would outlive Ctrl-C."""
     import asyncio
 
-    if isinstance(progress, _Bar):
-        progress.stop()
-    click.echo(f"{terminal(question)} [y/N]: ", err=True, nl=False)
-    loop, typed = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sys.stdin, typed.set)
-    try:
-        await typed.wait()
-    finally:
-        loop.remove_reader(sys.stdin)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    assert isinstance(progress, _Log)
+    # The clusters of a fleet may each have a question at the same time.
+    progress.asking = progress.asking or asyncio.Lock()
+    async with progress.asking:
+        if isinstance(progress, _Bar):
+            progress.stop()
+        click.echo(f"{terminal(question)} [y/N]: ", err=True, nl=False)
+        loop, typed = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(sys.stdin, typed.set)
+        try:
+            await typed.wait()
+        finally:
+            loop.remove_reader(sys.stdin)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 class _Log(Progress):
     def __init__(self) -> None:
+        self.asking: Lock | None = None
         self._logged, self._spoke = 0.0, time.monotonic()
         self._begin("", None, "objects")
 

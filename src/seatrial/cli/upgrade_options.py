@@ -21,14 +21,9 @@ from seatrial.cli.reporting import Reporting
 from seatrial.model.cluster_options import ClusterOptions
 
 if TYPE_CHECKING:
-    from seatrial.model.findings import Report
+    from seatrial.kube.client import Client
     from seatrial.model.progress import Progress
     from seatrial.upgrade.apply import Execution
-
-_ENDINGS = {
-    "applied": "`seatrial report {0}` shows the evidence, and `seatrial rollback {0}` undoes it.",
-    "rolled-back": "`seatrial report {0}` shows the evidence.",
-}
 
 
 def asker(
@@ -81,6 +76,32 @@ class RunFlags:
             words.append("--assume-stopped")
         return words
 
+    def execution(
+        self, cluster: ClusterOptions, terminal: "Progress", client: "Client", folder: Path, progress: "Progress"
+    ) -> "Execution":
+        """Questions are asked on `terminal`. It is `progress` too, unless the cluster is one of a fleet."""
+        from seatrial.rewrite.limiter import Limits
+        from seatrial.upgrade.apply import Execution
+        from seatrial.upgrade.execution.run import RunOptions
+
+        lead = "" if terminal is progress else f"In {client.target.name}: "
+        ask = asker(self.yes, terminal, "Is that done?")
+        return Execution(
+            client,
+            folder,
+            RunOptions(self.settle, self.timeout, Limits(self.concurrency, self.max_rate), self.discard_edits),
+            progress,
+            confirm=asker(self.yes, terminal, "", True),
+            ask=lambda text: ask(lead + text),
+            can_ask=self.yes or has_terminal(),
+            assumes_suspended=self.assume_suspended,
+            assumes_stopped=self.assume_stopped,
+            is_interactive=has_terminal() and not self.yes,
+            is_dry_run=self.dry_run,
+            cluster_flags=cluster_flags(cluster, client.target.name),
+            run_flags=self.words,
+        )
+
     def run(
         self,
         folder: Path,
@@ -94,32 +115,14 @@ class RunFlags:
         from seatrial.kube.client import Client
         from seatrial.kube.kubeconfig import resolve_target
         from seatrial.model.findings import Gate
-        from seatrial.rewrite.limiter import Limits
-        from seatrial.upgrade.apply import Execution
-        from seatrial.upgrade.execution.run import RunOptions
+        from seatrial.upgrade.reports.execution_report import report_of
 
         refuse_namespace(cluster)
-        options = RunOptions(self.settle, self.timeout, Limits(self.concurrency, self.max_rate), self.discard_edits)
 
-        async def execute() -> Execution:
+        async def execute() -> "Execution":
             async with Client(resolve_target(cluster)) as client:
                 with drawn_progress() as progress:
-                    confirm, ask = asker(self.yes, progress, "", True), asker(self.yes, progress, "Is that done?")
-                    execution = Execution(
-                        client,
-                        folder,
-                        options,
-                        progress,
-                        confirm,
-                        ask,
-                        self.yes or has_terminal(),
-                        self.assume_suspended,
-                        self.assume_stopped,
-                        is_interactive=has_terminal() and not self.yes,
-                        is_dry_run=self.dry_run,
-                        cluster_flags=_cluster_flags(cluster, client.target.name),
-                        run_flags=self.words,
-                    )
+                    execution = self.execution(cluster, progress, client, folder, progress)
                     await work(execution)
                     return execution
 
@@ -128,20 +131,17 @@ class RunFlags:
         except BaseException:
             _say_where_it_stands(folder)
             raise
-        if self.dry_run:
-            report = _dry_run_report(execution)
-            return reporting.finish(report, uses_settings=False) or int(report.fails(Gate.ERROR))
-        report = _report(execution)
-        has_reached_goal = execution.record is not None and execution.record.status == goal
+        report = report_of(execution)
+        has_reached_goal = self.dry_run or (execution.record is not None and execution.record.status == goal)
         # No severity or exception lets a refusal or a rollback pass for success.
         has_failed = report.fails(Gate.ERROR) or not has_reached_goal
         return reporting.finish(report, uses_settings=False) or int(has_failed)
 
 
-def _cluster_flags(cluster: ClusterOptions, context: str) -> list[str]:
+def cluster_flags(cluster: ClusterOptions, context: str | None = None) -> list[str]:
     """It names the context even if the user did not, since the current one may change."""
     flags = ["--kubeconfig", str(Path(cluster.kubeconfig).absolute())] if cluster.kubeconfig else []
-    if cluster.context or cluster.kubeconfigs:
+    if context and cluster.kubeconfigs:
         flags += ["--context", context]
     if cluster.impersonate_user:
         flags += ["--as", cluster.impersonate_user]
@@ -158,57 +158,6 @@ def _say_where_it_stands(folder: Path) -> None:
         state = RunState(Record(folder), is_locked(folder))
         if state.record.status in (RunStatus.PARTLY_APPLIED, RunStatus.PARTLY_ROLLED_BACK):
             click.echo("\n".join(map(terminal, ["", *state.lines()])), err=True)
-
-
-def _dry_run_report(execution: "Execution") -> "Report":
-    from seatrial.model.findings import Coverage, Gate, Report
-    from seatrial.upgrade.reports import plan_report
-
-    assert execution.plan
-    coverage = Coverage(not_checked=execution.not_checked, checks=execution.ledger.counts())
-    findings = list({one.id: one for one in execution.findings}.values())
-    report = Report(findings, coverage, title=plan_report.title(execution.plan))
-    outcome = "would-refuse" if report.fails(Gate.ERROR) else "would-apply"
-    if execution.record and execution.record.status == "applied" and outcome == "would-apply":
-        outcome = "applied"
-    report.outcome, report.extra = outcome.replace("-", " "), {"outcome": outcome, "dryRun": True}
-    report.remarks = ["This was a dry run. Nothing was changed."]
-    return report
-
-
-def _report(execution: "Execution") -> "Report":
-    from seatrial.model.findings import Coverage, Gate, Report
-    from seatrial.upgrade.reports import dependant_report, plan_report, run_report
-    from seatrial.upgrade.reports.run_status import RunState
-
-    plan, record, folder = execution.plan, execution.record, execution.folder
-    report = Report(execution.findings, Coverage(checks=execution.ledger.counts()), outcome="refused")
-    report.title = plan_report.title(plan) if plan else ""
-    report.extra = {"outcome": record.status if record else "refused", "record": str(folder)}
-    if not record:
-        report.remarks = ["Nothing was changed."]
-    elif record.status == "applied" and report.fails(Gate.ERROR):
-        report.remarks = ["The upgrade is still in place."]
-    else:
-        ledger, attested = run_report.ledger_of(record), run_report.attestations(record)
-        report.outcome = record.status.replace("-", " ")
-        report.findings = report.findings + ledger.findings()
-        report.coverage.checks |= ledger.counts()
-        report.coverage.not_checked = run_report.not_checked(record)
-        report.extra["attested"] = attested
-        report.remarks = [*run_report.about_operator(ledger.counts()), *attested]
-        if record.status == "applied" and plan_report.unverified_findings(record.plan):
-            report.remarks.append(plan_report.accepted_risks(record.plan))
-        if record.status == "applied":
-            report.remarks += run_report.secrets_in_cluster(record)
-        if record.status == "rolled-back":
-            report.remarks += dependant_report.after_rollback(record)
-        if record.status in _ENDINGS:
-            report.remarks.append(_ENDINGS[record.status].format(folder))
-        else:
-            state = RunState(record)
-            report.remarks += [*state.warnings(), *map(str, state.next_commands())]
-    return report
 
 
 def refuse_namespace(cluster: ClusterOptions) -> None:

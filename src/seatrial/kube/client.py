@@ -14,7 +14,7 @@ import orjson
 from yarl import URL
 
 from seatrial.kube.response import Response, UnreachableError
-from seatrial.kube.target import Credentials, Target
+from seatrial.kube.target import Credentials, Read, Target
 from seatrial.model.document import Json, metadata_of
 
 JSON = "application/json"
@@ -106,6 +106,8 @@ class Client:
                 # A 500 that keeps coming is a broken webhook or object, not a server on its way back.
                 is_last = is_last or (reply.status == 500 and attempt + 1 >= Retries.attempts)
                 if is_last or not (reply.status == 429 or (repeatable and reply.is_transient)):
+                    if self.target.on_read and method == "GET":
+                        self.target.on_read(Read(path, tuple((params or {}).items()), accept), reply)
                     return reply
                 retry_after = reply.retry_after
             _log.info("retry in cluster %s: %s %s", self.target.name, method, path)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import orjson
 
+from seatrial.kube.response import Response
 from seatrial.model.document import Json
 
 # Credentials are renewed this many seconds before they expire.
@@ -23,6 +24,13 @@ class Credentials:
     tls: ssl.SSLContext | None = None
     # This is when to ask for new ones, in seconds since the epoch.
     expires: float | None = None
+
+
+@dataclass(frozen=True)
+class Read:
+    path: str
+    params: tuple[tuple[str, str], ...]
+    accept: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +46,8 @@ class Target:
     namespace: str = "default"
     proxy: str | None = None
     tls_server_name: str | None = None
+    # Every client of this target tells it of each GET, and of the server's last answer to it.
+    on_read: Callable[[Read, Response], None] | None = None
 
     @classmethod
     def with_token(cls, name: str, server: str, token: str, ca_file: Path) -> "Target":

@@ -67,7 +67,7 @@ class Finding:
     hits: int | None = None
     # The object's team under `--group-by`.
     group: str = ""
-    # In a repository with several clusters, it holds for these.
+    # Of the clusters of a repository or a fleet, it holds for these.
     clusters: tuple[str, ...] = ()
     # A whole object that shows the change.
     witness: Json | None = None

@@ -39,10 +39,11 @@ from seatrial.upgrade.consent import Consent, consent_to
 from seatrial.upgrade.dependants.checks import await_owners, check_dependants
 from seatrial.upgrade.execution.chain import run_apply, run_rollback
 from seatrial.upgrade.execution.crds import unexpected_crds
-from seatrial.upgrade.execution.own_checks import BEFORE, DRY_RUN, OwnChecks
+from seatrial.upgrade.execution.own_checks import BEFORE, DRY_RUN, NEXT_STAGE, OwnChecks
 from seatrial.upgrade.execution.rollback_states import RollbackStep
 from seatrial.upgrade.execution.run import APPLY, ROLLBACK, Run, RunOptions
 from seatrial.upgrade.formats import record as records
+from seatrial.upgrade.formats.fleet_plan import FleetFile
 from seatrial.upgrade.formats.object_log import ObjectLog
 from seatrial.upgrade.formats.plan import Action, Hop, Order, Plan, decode_plan, read_plan_bytes
 from seatrial.upgrade.formats.record import LEASE, Record, RunStatus, lease_identity, locked
@@ -61,8 +62,6 @@ _HIDING_RULES = (PIN_CHANGED.name, CLUSTER_DIFFERS.name, IN_PROGRESS.name)
 class _Inputs:
     """What the preflight has read and verified, for the run."""
 
-    consent: Consent
-    approved_at: datetime
     pinned: Sequence[PinnedInputs]
     # These are the whole CRDs, of which the plan holds only a part.
     crds: dict[str, Json] = field(default_factory=dict)
@@ -99,8 +98,13 @@ class Execution:
     plan: Plan | None = None
     record: Record | None = None
 
-    async def apply(self, path: Path, trust: Trust) -> None:
+    async def apply(
+        self, path: Path, trust: Trust, fleet: FleetFile | None = None, began: datetime | None = None
+    ) -> None:
+        """In a `fleet`, the signatures are those of its plan, as they were when its run `began`."""
         content = read_plan_bytes(path)
+        if fleet:
+            fleet.require_listed(content, path)
         plan = self.plan = decode_plan(content, str(path))
         with self._collecting_findings(), private_folder() as scratch:
             if Record.is_in(self.folder):
@@ -111,15 +115,22 @@ class Execution:
                 await preflight.require_cluster(self.client, plan)
                 await self._repeat_finished_run(self.record)
                 return
-            inputs = await self._preflight(plan, content, path, trust, scratch)
+            now = (self.record and self.record.approved_at) or began or datetime.now(UTC)
+            signed = fleet.content if fleet else content
+            files = signature_files(fleet.path if fleet else path)
+            approved = approvals(signed, plan.signers, read_signatures(signed, files), trust)
+            consent = consent_to(fleet.plan if fleet else plan, approved, len(files), now)
+            inputs = await self._preflight(plan, path, consent, scratch)
             if self.is_dry_run:
                 return
-            kept = _files_for_record(content, trust, inputs)
+            kept = {records.PLAN: content} | records.signature_copies(trust, consent.signed.values())
+            kept |= {records.FLEET: fleet.content} if fleet else {}
+            kept |= {records.WHOLE_CRDS: orjson.dumps(inputs.crds)} if inputs.crds else {}
             verb = "Resume" if self.record else "Apply"
             await self.confirm(f"{verb} {plan.name} in cluster {self.client.target.name}?")
             details = {
                 "arguments": [str(path.absolute()), *trust.flags, *self.cluster_flags, *self.run_flags],
-                "approvedAt": inputs.approved_at.isoformat(),
+                "approvedAt": now.isoformat(),
                 "earlier": earlier_attempts(self.folder, plan),
                 "checksPassed": inputs.passed_checks,
             }
@@ -134,21 +145,14 @@ class Execution:
                     await run_rollback(run, "automatic")
                     self.findings.append(ROLLED_BACK.finding("The upgrade failed, and was rolled back."))
 
-    async def _preflight(self, plan: Plan, content: bytes, path: Path, trust: Trust, scratch: Path) -> _Inputs:
+    async def _preflight(self, plan: Plan, path: Path, consent: Consent, scratch: Path) -> _Inputs:
         """Raises at the first reason to refuse. A dry run notes it instead, and goes on where that makes sense."""
-        files = signature_files(path)
-        now = (self.record and self.record.approved_at) or datetime.now(UTC)
-        signed = approvals(content, plan.signers, read_signatures(content, files), trust)
-        inputs = _Inputs(consent_to(plan, signed, len(files), now), now, [PinnedInputs() for _ in plan.hops])
+        inputs = _Inputs([PinnedInputs() for _ in plan.hops])
         with self._refusal():
-            stop_on([*inputs.consent.findings(), *preflight.check_dates(plan)])
+            stop_on([*consent.findings(), *preflight.check_dates(plan)])
         with self._refusal("what Helm would delete, and the team's own checks"):
             inputs.pinned = preflight.read_pinned_inputs(plan, path, scratch)
-            if plan.own_checks:
-                request = preflight.pinned_upgrade_file(plan, path)
-                own_checks = OwnChecks(request, plan.own_checks, self.client.target, self.progress)
-                own_checks.require_pinned()
-                inputs.own_checks = own_checks
+            inputs.own_checks = self._own_checks(plan, path)
         await preflight.require_cluster(self.client, plan)
         with self._refusal():
             stop_on(await missing_rights(self.client, plan))
@@ -156,13 +160,33 @@ class Execution:
             await self._check_before_apply(plan, inputs.pinned, scratch)
         with self._refusal():
             inputs.crds = await self._withheld_crds(plan, path, scratch)
-        if inputs.own_checks and inputs.consent.missing:
+        if inputs.own_checks and consent.missing:
             self.not_checked.append("the team's own checks, which run only once the plan is signed")
         elif inputs.own_checks and not (self.record and self.record.journal.find("step")):
             with self._refusal():
                 await inputs.own_checks.require_passing(DRY_RUN if self.is_dry_run else BEFORE)
                 inputs.passed_checks = inputs.own_checks.names
         return inputs
+
+    def _own_checks(self, plan: Plan, path: Path) -> OwnChecks | None:
+        if not plan.own_checks:
+            return None
+        own_checks = OwnChecks(
+            preflight.pinned_upgrade_file(plan, path), plan.own_checks, self.client.target, self.progress
+        )
+        own_checks.require_pinned()
+        return own_checks
+
+    async def verify(self, path: Path) -> None:
+        """Looks whether a run that was applied from the plan at `path` is still healthy. It only reads."""
+        with self._collecting_findings():
+            record = self._open(None)
+            plan = self.plan = record.plan
+            await preflight.require_cluster(self.client, plan)
+            stop_on(await unexpected_crds(self.client, plan, record.journal))
+            stop_on(await preflight.no_longer_reconciled(self.client, record, self.options.timeout))
+            if own_checks := self._own_checks(plan, path):
+                await own_checks.require_passing(NEXT_STAGE, self.folder)
 
     @contextlib.contextmanager
     def _refusal(self, hides: str = "") -> Iterator[None]:
@@ -347,17 +371,6 @@ class Execution:
                 raise
             cause = f"the disk of {self.folder} is full. Nothing was changed that the record lacks"
             raise SeatrialError(f"{cause}: make room, and run the same command again") from None
-
-
-def _files_for_record(plan: bytes, trust: Trust, inputs: _Inputs) -> dict[str, bytes]:
-    files = {records.PLAN: plan, records.ALLOWED_SIGNERS: trust.allowed_signers.read_bytes()}
-    if inputs.crds:
-        files[records.WHOLE_CRDS] = orjson.dumps(inputs.crds)
-    if trust.revoked_keys:
-        files[records.REVOKED_KEYS] = trust.revoked_keys.read_bytes()
-    for number, signature in enumerate(sorted({one.file for one in inputs.consent.signed.values()}), 1):
-        files[f"approval-{number}.sig"] = signature.read_bytes()
-    return files
 
 
 def _not_attested(cause: str = "the plan names none of its workloads") -> Finding:

@@ -9,8 +9,11 @@ from seatrial.kube.durations import parse_duration
 from seatrial.model.findings import Finding
 from seatrial.model.rules.upgrade import APPROVAL_MISSING
 from seatrial.model.text import format_time, join_names, pluralize
+from seatrial.upgrade.formats.fleet_plan import FleetPlan
 from seatrial.upgrade.formats.plan import Plan
 from seatrial.upgrade.formats.signatures import Approval, Signature
+
+Signable = Plan | FleetPlan
 
 _CLOCK_SKEW = timedelta(minutes=5)
 
@@ -37,7 +40,7 @@ class Consent:
         return {key: own for key, own in signers.items() if len(own) > 1}
 
 
-def consent_to(plan: Plan, approvals: Sequence[Approval], files: int, now: datetime) -> Consent:
+def consent_to(plan: Signable, approvals: Sequence[Approval], files: int, now: datetime) -> Consent:
     """`files` counts the signatures beside the plan, valid or not."""
     given = {signer: [one.signature for one in approvals if one.signer == signer] for signer in plan.signers}
     fresh = {signer: [one for one in own if not _has_expired(plan, one, now)] for signer, own in given.items()}
@@ -60,7 +63,7 @@ def consent_to(plan: Plan, approvals: Sequence[Approval], files: int, now: datet
     return Consent({signer: signed[signer] for signer in plan.signers if signer in signed}, missing)
 
 
-def expiry_of(plan: Plan, signature: Signature, now: datetime) -> datetime | None:
+def expiry_of(plan: Signable, signature: Signature, now: datetime) -> datetime | None:
     """A signature with no time, or with one in the future, is taken to be as old as the plan."""
     if not (plan.approvals and plan.approvals.valid_for):
         return None
@@ -68,7 +71,7 @@ def expiry_of(plan: Plan, signature: Signature, now: datetime) -> datetime | Non
     return made + timedelta(seconds=parse_duration(plan.approvals.valid_for))
 
 
-def _has_expired(plan: Plan, signature: Signature, now: datetime) -> bool:
+def _has_expired(plan: Signable, signature: Signature, now: datetime) -> bool:
     end = expiry_of(plan, signature, now)
     return end is not None and end <= now
 

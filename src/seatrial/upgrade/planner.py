@@ -43,6 +43,7 @@ from seatrial.upgrade.planning.hops import HopPlanner
 from seatrial.upgrade.planning.inputs import PlanInputs, read_inputs, with_further_crds
 from seatrial.upgrade.planning.notices import owner_notices
 from seatrial.upgrade.planning.order_search import OPERATOR, STEPS, OrderSearch
+from seatrial.upgrade.planning.release_run import ReleaseRehearser, rehearse_releases
 from seatrial.upgrade.planning.runners import RunnerFactory
 from seatrial.upgrade.planning.signers import ObjectOwners, owner_scopes, signers_of
 from seatrial.upgrade.planning.steps import git_changes
@@ -57,6 +58,7 @@ class PlanOptions:
     ask: Callable[[str], Awaitable[None]]
     settings: Settings | None = None
     webhook: Webhook | None = None
+    rehearse_releases: ReleaseRehearser = rehearse_releases
 
 
 @dataclass
@@ -98,7 +100,7 @@ async def make_plan(request: UpgradeFile, options: PlanOptions, progress: Progre
     with private_folder() as scratch:
         async with Client(resolve_target(options.cluster)) as client:
             try:
-                inputs = await read_inputs(request, client, scratch, progress, mirrors)
+                inputs = await read_inputs(request, client, scratch, progress, mirrors, options.rehearse_releases)
                 await _Planner(request, inputs, client, options, scratch, progress).fill(result)
             except UpgradeStoppedError as error:
                 result.findings += error.findings

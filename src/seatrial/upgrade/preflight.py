@@ -9,6 +9,7 @@ from seatrial.conversion.errors import ConversionError
 from seatrial.installers.helm import HelmCli, deletes_of
 from seatrial.installers.pinned_inputs import PinnedInputs, copy_chart, of_operator, pins_of, with_installed_values
 from seatrial.kube.client import Client
+from seatrial.kube.durations import parse_duration
 from seatrial.kube.helm_releases import fingerprint, last_deployed, manifests_of, revisions
 from seatrial.kube.objects import ObjectClient, in_namespace, is_secret, ref_of
 from seatrial.model.crd import Crd
@@ -32,13 +33,16 @@ from seatrial.model.settings import Settings
 from seatrial.model.source import ManifestSource, SourceForm, SourceOptions
 from seatrial.model.stopped import UpgradeStoppedError, object_finding, stop_on
 from seatrial.model.text import join_names
+from seatrial.rehearsal.health import Health, await_reconciled, unreconciled_finding
 from seatrial.rehearsal.snapshot import ClusterSnapshot, ObjectSpool
 from seatrial.rewrite.content import content_of
+from seatrial.rewrite.crds import read_crd
 from seatrial.sources.helm_cli import helm_program
 from seatrial.sources.manifests import read_manifests
 from seatrial.upgrade.compiled_plan import CompiledPlan
-from seatrial.upgrade.execution.run import objects_of
-from seatrial.upgrade.formats.plan import ActiveCrd, CrdPlan, Hop, Plan
+from seatrial.upgrade.execution.run import HopSnapshot, objects_of
+from seatrial.upgrade.formats.plan import ActiveCrd, CrdPlan, Hop, Order, Plan
+from seatrial.upgrade.formats.record import Record
 from seatrial.upgrade.formats.upgrade_file import UpgradeFile
 from seatrial.upgrade.objects.converter import SchemaFit
 from seatrial.upgrade.planning.helm_release import values_not_given
@@ -64,6 +68,24 @@ async def require_cluster(client: Client, plan: Plan) -> None:
     if (await identify_cluster(client)).uid != plan.cluster.uid:
         message = f"{client.target.name} is not the cluster that the plan knows as {plan.cluster.context}."
         raise UpgradeStoppedError(CLUSTER_DIFFERS.finding(message))
+
+
+async def no_longer_reconciled(client: Client, record: Record, timeout: float | None) -> list[Finding]:
+    """Returns the objects of an applied run that were reconciled before its last hop, and do not become so now."""
+    plan, hop = record.plan, record.plan.hops[-1]
+    before, expected = HopSnapshot.load(record, len(plan.hops) - 1), {}
+    for route in (one for one in hop.routes if one.new or one.copies_to):
+        keys = before.healthy.get(route.crd) if before else None
+        if keys and (crd := await read_crd(client, route.copies_to or route.crd)):
+            expected[crd.name] = (crd, set(keys))
+    failures = await await_reconciled(
+        client,
+        expected,
+        Health(plan.reconciled),
+        parse_duration(plan.waves.timeout) if timeout is None else timeout,
+        counts=lambda not_ready: hop.order is not Order.NO_OPERATOR or not_ready.is_reported,
+    )
+    return [unreconciled_finding(expected[name][0], key, str(why)) for (name, key), why in failures.items()]
 
 
 async def changed_release(client: Client, plan: Plan, pinned: PinnedInputs) -> list[Finding]:

@@ -21,26 +21,25 @@ def approve(plan: Path, key: Path, allowed_signers: Path | None, yes: bool, outp
     from seatrial.output.escaping import in_log, terminal
     from seatrial.output.json import dump
     from seatrial.output.pages import Section, as_lines
+    from seatrial.upgrade.fleet.report import signing_report
     from seatrial.upgrade.formats.signatures import sign
-    from seatrial.upgrade.reports import plan_report
-    from seatrial.upgrade.reports.signing_report import SigningReport
 
-    shown = SigningReport.of(plan, allowed_signers)
-    read, digest = shown.plan, digest_of(shown.content)
+    shown = signing_report(plan, allowed_signers)
+    content = shown.signers.content
     if output == "text" or (has_terminal() and not yes):
         answers = [Section(answer.question, list(answer.lines)) for answer in shown.answers()]
         whole = f"`seatrial report {plan} -o html` has every finding and every object."
         lines = (
             textwrap.fill(terminal(line), 120, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
-            for line in [plan_report.title(read), "", *as_lines([*answers, plan_report.steps(read)]), whole]
+            for line in [shown.title, "", *as_lines([*answers, *shown.overview()]), whole]
         )
         click.echo(in_log("\n".join(lines)), err=output != "text")
-    confirm(terminal(f"Sign {read.name}?"), yes)
-    signature = sign(shown.content, plan, key)
+    # Making it reads every plan of a fleet, so one that was changed is not signed for.
+    accepted = shown.to_json()
+    confirm(terminal(f"Sign {shown.signers.plan.name}?"), yes)
+    signature = sign(content, plan, key)
     if output == "text":
-        click.echo(terminal(f"Signed {digest} with {signature.key}: {signature.file}"))
+        click.echo(terminal(f"Signed {digest_of(content)} with {signature.key}: {signature.file}"))
     else:
-        accepted = {"findings": read.findings, "exceptions": read.exceptions} | plan_report.summary_of(read)
-        signed = {"format": 1, "signature": str(signature.file), "key": signature.key, "planDigest": digest}
-        click.echo(dump(signed | accepted), nl=False)
+        click.echo(dump(accepted | {"signature": str(signature.file), "key": signature.key}), nl=False)
     return 0

@@ -2,11 +2,13 @@ from pathlib import Path
 
 import click
 
+from seatrial.cli.fleet import parallel_option, plan_fleet
 from seatrial.cli.options import FILE, cluster_options
 from seatrial.cli.release_option import release_name_option
 from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.cli.upgrade_options import asker, refuse_namespace
 from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.progress import Progress
 
 
 @click.command()
@@ -18,6 +20,7 @@ from seatrial.model.cluster_options import ClusterOptions
 @click.option("--conversion-webhook", metavar="URL", help="In the sandbox, convert through this webhook.")
 @click.option("--conversion-webhook-ca", type=FILE, metavar="FILE", help="The authority of its certificate.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before an operator is started.")
+@parallel_option
 @cluster_options
 @reporting_options
 def plan(
@@ -27,6 +30,7 @@ def plan(
     conversion_webhook: str | None,
     conversion_webhook_ca: Path | None,
     yes: bool,
+    parallel: int,
     cluster: ClusterOptions,
     reporting: Reporting,
 ) -> int:
@@ -52,9 +56,14 @@ def plan(
     if release:
         upgrade_file = with_release(upgrade_file, *release)
     webhook = Webhook(conversion_webhook, conversion_webhook_ca) if conversion_webhook else None
+
+    def options_of(progress: Progress) -> PlanOptions:
+        return PlanOptions(cluster, out, asker(yes, progress, "Go ahead?"), reporting.settings, webhook)
+
+    if upgrade_file.spec.clusters:
+        return plan_fleet(upgrade_file, options_of, parallel, reporting)
     with drawn_progress() as progress:
-        options = PlanOptions(cluster, out, asker(yes, progress, "Go ahead?"), reporting.settings, webhook)
-        planned = run_async(make_plan(upgrade_file, options, progress))
+        planned = run_async(make_plan(upgrade_file, options_of(progress), progress))
     report, made = planned.report(reporting.settings), planned.plan
     report.title = plan_report.title(made) if made else upgrade_file.name
     report.extra |= {"written": planned.is_whole} | (plan_report.summary_of(made) if made else {})

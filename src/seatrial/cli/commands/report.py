@@ -17,10 +17,18 @@ def report(path: Path, output: str, allowed_signers: Path | None) -> int:
     """
     from seatrial.output.json import dump
     from seatrial.output.pages import as_html, as_markdown
+    from seatrial.upgrade.fleet.record import FleetRecord
+    from seatrial.upgrade.fleet.report import FleetRecordReport, FleetSigningReport, signing_report
     from seatrial.upgrade.reports.record_report import RecordReport
     from seatrial.upgrade.reports.signing_report import SigningReport
 
-    made = SigningReport.of(path, allowed_signers) if path.is_file() else RecordReport.of(path, allowed_signers)
+    made: SigningReport | FleetSigningReport | RecordReport | FleetRecordReport
+    if path.is_file():
+        made = signing_report(path, allowed_signers)
+    elif FleetRecord.is_in(path):
+        made = FleetRecordReport(FleetRecord(path), allowed_signers)
+    else:
+        made = RecordReport.of(path, allowed_signers)
     text = dump(made.to_json()) if output == "json" else (as_html if output == "html" else as_markdown)(made.page())
     click.echo(text.encode(), nl=False)
-    return int(isinstance(made, RecordReport) and bool(made.faults))
+    return int(isinstance(made, RecordReport | FleetRecordReport) and bool(made.faults))

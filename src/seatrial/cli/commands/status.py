@@ -14,13 +14,17 @@ def status(record: Path, output: str) -> int:
     It reads only the record, so it works while the run goes on, and after a kill. It exits 1 if the run has stopped
     halfway, or if the record is damaged.
     """
+    from seatrial.cli.fleet import print_status
     from seatrial.model.stopped import UpgradeStoppedError, stop_on
     from seatrial.output.escaping import terminal
     from seatrial.output.json import dump
+    from seatrial.upgrade.fleet.record import FleetRecord
     from seatrial.upgrade.formats.record import Record, RunStatus, is_locked
     from seatrial.upgrade.reports.run_status import RunState
 
     try:
+        if FleetRecord.is_in(record):
+            return print_status(record, output)
         was_running = is_locked(record)
         state = RunState(Record(record), was_running or is_locked(record))
         # The files of a run that goes on are not all read at the same moment.

@@ -20,7 +20,7 @@ from seatrial.upgrade.formats.plan import PinnedCheck
 from seatrial.upgrade.formats.upgrade_file import Check, UpgradeFile
 
 # These are the values of SEATRIAL_STAGE, but for `wave-N`.
-DRY_RUN, BEFORE, AFTER = "dry-run", "before", "after"
+DRY_RUN, BEFORE, AFTER, NEXT_STAGE = "dry-run", "before", "after", "next-stage"
 # In the record, it has what the checks printed. That may hold secrets, so it is in no report.
 LOG = "checks.log"
 _LARGEST_OUTPUT = 16 * limits.MIB
@@ -106,4 +106,6 @@ class OwnChecks:
 def _when(stage: str) -> str:
     if stage in (DRY_RUN, BEFORE):
         return "before the change"
+    if stage == NEXT_STAGE:
+        return "before the fleet's next stage"
     return "after the last step" if stage == AFTER else f"after {stage.replace('-', ' ')}"

@@ -301,9 +301,13 @@ class Plan(PlanModel):
         return Crd.read(Document(self.crds[key], Origin(Location(key))))
 
     def encode(self) -> bytes:
-        """The bytes are ASCII, so that a terminal or a diff shows exactly what is signed."""
         data = self.model_dump(mode="json", by_alias=True, exclude={"crds"}, exclude_none=True) | {"crds": self.crds}
-        return json.dumps(data, indent=1).encode() + b"\n"
+        return encode_for_signing(data)
+
+
+def encode_for_signing(data: Json) -> bytes:
+    """The bytes are ASCII, so that a terminal or a diff shows exactly what is signed."""
+    return json.dumps(data, indent=1).encode() + b"\n"
 
 
 def read_plan_bytes(path: Path) -> bytes:
@@ -315,10 +319,14 @@ def read_plan_bytes(path: Path) -> bytes:
         raise InputError(str(path), None, f"cannot be read: {error.strerror}") from None
 
 
-def decode_plan(content: bytes, name: str) -> Plan:
+def require_exact_bytes(content: bytes, name: str) -> None:
     if content.startswith(codecs.BOM_UTF8) or b"\r\n" in content:
         cause = "an editor or git has changed its line ends or its encoding, and signatures are of its exact bytes"
         raise InputError(name, None, f"{cause}; mark it -text in .gitattributes")
+
+
+def decode_plan(content: bytes, name: str) -> Plan:
+    require_exact_bytes(content, name)
     try:
         data = as_dict(orjson.loads(content))
     except orjson.JSONDecodeError as error:

@@ -12,7 +12,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -27,11 +27,14 @@ from seatrial.model.findings import Finding
 from seatrial.model.rules.upgrade import IN_PROGRESS, RECORD_DAMAGED
 from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.upgrade.formats.plan import Plan, decode_plan
+from seatrial.upgrade.formats.signatures import Signature, Trust
 
 FORMAT = 1
 # A run holds the Lease of this namespace and name.
 LEASE = ("kube-system", "seatrial-upgrade")
 INDEX, PLAN, ALLOWED_SIGNERS, REVOKED_KEYS = "record.json", "plan.json", "allowed_signers", "revoked_keys"
+# In a fleet, the signatures are of this file, which lists the plan by its digest.
+FLEET = "fleet.json"
 # It holds, by key, the whole of each CRD that the plan holds only in part.
 WHOLE_CRDS = "state-crds.json"
 LINES, HEAD = "journal.jsonl", "journal.head"
@@ -88,6 +91,11 @@ class Record:
     @cached_property
     def plan(self) -> Plan:
         return decode_plan((self.folder / PLAN).read_bytes(), str(self.folder / PLAN))
+
+    @property
+    def has_plan(self) -> bool:
+        """The record of a whole fleet has none."""
+        return PLAN in as_dict(self._index["files"])
 
     @property
     def plan_digest(self) -> str:
@@ -194,6 +202,16 @@ class Journal:
         # A kill can come between a line and its head.
         known = [{"lines": lines, "digest": digest} for lines, digest in enumerate(self._digests)][-2:]
         return "" if head in known else f"The end of {LINES} was changed or cut off: {HEAD} names another last line."
+
+
+def signature_copies(trust: Trust, signatures: Iterable[Signature]) -> dict[str, bytes]:
+    """Returns the files with which a record shows who signed."""
+    files = {ALLOWED_SIGNERS: trust.allowed_signers.read_bytes()}
+    if trust.revoked_keys:
+        files[REVOKED_KEYS] = trust.revoked_keys.read_bytes()
+    for number, file in enumerate(sorted({one.file for one in signatures}), 1):
+        files[f"approval-{number}.sig"] = file.read_bytes()
+    return files
 
 
 def _parsed(content: bytes) -> Json:

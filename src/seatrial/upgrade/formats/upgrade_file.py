@@ -1,11 +1,21 @@
 """The `Upgrade` file, as users write it."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from seatrial.conversion.expressions import CelProgram
 from seatrial.kube.durations import parse_duration
@@ -160,6 +170,9 @@ class Spec(Strict):
         default="refuse", description="What to do if a Helm release or an owner reference names a version that goes."
     )
     owners: Owners
+    clusters: list[Annotated[list[Words], Field(min_length=1)]] = Field(
+        default=[], description="Kubeconfig contexts, in stages."
+    )
     approvers: list[Principal] = []
     approvals: ApprovalPolicy | None = None
     ticket: Words | None = None
@@ -171,6 +184,14 @@ class Spec(Strict):
     reconciled: dict[str, Expression] = Field(default={}, description="By kind, a CEL expression on self.")
     operator: OperatorSpec = OperatorSpec()
     rehearsal: Rehearsal | None = None
+
+    @field_validator("clusters")
+    @classmethod
+    def _names_each_context_once(cls, stages: list[list[str]]) -> list[list[str]]:
+        counts = Counter(context for stage in stages for context in stage)
+        if repeated := [context for context, count in counts.items() if count > 1]:
+            raise ValueError(f"{repeated[0]} is listed twice")
+        return stages
 
     @model_validator(mode="after")
     def _has_a_command_for_each_release(self) -> Self:
@@ -242,4 +263,6 @@ class UpgradeFile:
             raise self.mistake(str(error), *keys) from None
         if source.form is SourceForm.STDIN or (source.form is SourceForm.CLUSTER and keys != ("from",)):
             raise self.mistake(f"{source} cannot be a release here; name files or a chart", *keys)
+        if source.form is SourceForm.CLUSTER and source.target and self.spec.clusters:
+            raise self.mistake('with clusters, write "cluster:", since each is read in turn', *keys)
         return source

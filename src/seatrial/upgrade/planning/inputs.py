@@ -41,6 +41,7 @@ from seatrial.upgrade.planning.helm_release import (
 )
 from seatrial.upgrade.planning.install_plans import InstallPlanner, usual_namespace
 from seatrial.upgrade.planning.release_order import ReleaseOrder, find_release_order
+from seatrial.upgrade.planning.release_run import ReleaseRehearser
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,12 @@ class PlanInputs:
 
 
 async def read_inputs(
-    request: UpgradeFile, client: Client, scratch: Path, progress: Progress, mirrors: Mapping[str, str]
+    request: UpgradeFile,
+    client: Client,
+    scratch: Path,
+    progress: Progress,
+    mirrors: Mapping[str, str],
+    rehearse: ReleaseRehearser,
 ) -> PlanInputs:
     spec, base = request.spec, request.path.parent
     conversion = RulesText(file=spec.conversion, text=read_file(base / spec.conversion)) if spec.conversion else None
@@ -134,7 +140,7 @@ async def read_inputs(
     # Only the first hop starts from the cluster as it is, so only that is run in the sandbox.
     firsts = [releases[0], *(one.release for one in further)]
     to_run = [await planner.for_sandbox(release) for planner, release in zip(planners, firsts, strict=True)]
-    proven = await find_release_order(client.target, cluster.kubernetes, crds, to_run, progress)
+    proven = await find_release_order(client.target, cluster.kubernetes, crds, to_run, progress, rehearse)
     for index, (planner, release) in enumerate(zip(planners, firsts, strict=True)):
         await planner.add(release, proven.contents.get(index))
     for release in releases[1:]:

@@ -12,7 +12,7 @@ from seatrial.model.progress import Progress
 from seatrial.model.release import Release
 from seatrial.model.rules.upgrade import NO_ORDER
 from seatrial.model.text import join_names
-from seatrial.upgrade.planning.release_run import rehearse_releases
+from seatrial.upgrade.planning.release_run import ReleaseRehearser
 
 # Each order costs a sandbox. These are all orders of three releases.
 _MOST_ORDERS = 6
@@ -36,7 +36,12 @@ class ReleaseOrder:
 
 
 async def find_release_order(
-    cluster: Target, version: str, crds: Mapping[str, Crd], releases: Sequence[Release], progress: Progress
+    cluster: Target,
+    version: str,
+    crds: Mapping[str, Crd],
+    releases: Sequence[Release],
+    progress: Progress,
+    rehearse: ReleaseRehearser,
 ) -> ReleaseOrder:
     """The operator's release is the first. One with no `install` cannot be run, and keeps its usual place.
 
@@ -51,7 +56,7 @@ async def find_release_order(
     for candidate in itertools.islice(itertools.permutations(runnable), _MOST_ORDERS):
         if len(releases) > 1:
             progress.note(f"Rehearsing the releases in this order: {_names(releases, candidate)}.")
-        rehearsed = await rehearse_releases(cluster, version, crds, [releases[one] for one in candidate], progress)
+        rehearsed = await rehearse(cluster, version, crds, [releases[one] for one in candidate], progress)
         places = iter(candidate)
         order = [next(places) if index in runnable else index for index in usual]
         tried.append(ReleaseOrder(order, dict(zip(candidate, rehearsed.contents, strict=True)), rehearsed.findings))

@@ -1,6 +1,6 @@
 """Runs a plan's installers in the sandbox, from the live releases, as `check` does."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from seatrial.installers.deletes import identity
@@ -38,6 +38,12 @@ class RehearsedReleases:
     # For each release, this is what its installer rendered, or None if it did not get as far as writing it.
     contents: list[ReleaseManifests | None]
     findings: list[Finding]
+
+
+# It is `rehearse_releases`, or something that may know the result already.
+ReleaseRehearser = Callable[
+    [Target, str | None, Mapping[str, Crd], Sequence[Release], Progress], Awaitable[RehearsedReleases]
+]
 
 
 def by_helm(installed: InstalledRelease, release: Release, is_flux: bool = False) -> Release:

@@ -233,7 +233,8 @@ def subject_of(finding: Json) -> str:
     name = finding.get("crd")
     if ref:
         name = f"{ref['kind']} {'/'.join(filter(None, [ref.get('namespace'), ref.get('name')]))}"
-    return " ".join(filter(None, [name, finding.get("path")]))
+    clusters = f"(in {join_names(finding['clusters'], 3)})" if finding.get("clusters") else None
+    return " ".join(filter(None, [name, finding.get("path"), clusters]))
 
 
 def owned(plan: Plan, share: OwnerScope, most: int) -> str:

@@ -13,20 +13,19 @@ from typing import NamedTuple
 from seatrial.model.document import Json
 from seatrial.model.errors import InputError
 from seatrial.model.findings import Coverage, Finding, Gate, Report, Severity
-from seatrial.model.rules.upgrade import APPROVAL_MISSING, ROLLED_BACK, SIGNERS_UNVERIFIED, STEP_FAILED
+from seatrial.model.rules.upgrade import ROLLED_BACK, SIGNERS_UNVERIFIED, STEP_FAILED
 from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.model.text import format_time, join_names, pluralize
 from seatrial.output.pages import Answer, Items, Page, Section, Table, Tone
-from seatrial.upgrade.consent import Consent, consent_to
 from seatrial.upgrade.formats import record as records
+from seatrial.upgrade.formats.fleet_plan import FleetFile
 from seatrial.upgrade.formats.plan import Plan
 from seatrial.upgrade.formats.record import Record, RunStatus
-from seatrial.upgrade.formats.signatures import Trust, approvals, read_signatures
 from seatrial.upgrade.reports import plan_report, run_report, summary
 from seatrial.upgrade.reports.comparison import Comparison
 from seatrial.upgrade.reports.plan_report import EXCEPTIONS, FINDINGS, MATRIX, OWNERS, ROLLBACK_TEST, SCOPE, STEPS
 from seatrial.upgrade.reports.run_status import RunState, time_of
-from seatrial.upgrade.reports.signing_report import APPROVALS, approvals_json, approvals_section, who_signed
+from seatrial.upgrade.reports.signing_report import APPROVALS, Signers
 
 TIMELINE, BASELINE, PROBLEMS = "Timeline", "Baseline", "Problems during the run"
 DISCLAIMER = "This is evidence that supports the controls. It is no claim of compliance."
@@ -73,13 +72,12 @@ class RecordReport:
     faults: list[Finding]
     record: Record | None = None
     plan: Plan | None = None
-    consent: Consent | None = None
+    signers: Signers | None = None
     # This is the reader's own list. Without it, only the record's copy says whose keys count.
     allowed_signers: Path | None = None
 
     @classmethod
     def of(cls, folder: Path, allowed_signers: Path | None = None) -> "RecordReport":
-        """Keys must have been valid when the run began."""
         try:
             record = Record(folder)
         except UpgradeStoppedError as error:
@@ -91,19 +89,13 @@ class RecordReport:
             if not faults:
                 raise
             return cls(faults, record)
-        revoked = folder / records.REVOKED_KEYS
-        trust = Trust(allowed_signers or folder / records.ALLOWED_SIGNERS, revoked if revoked.exists() else None)
-        began = record.approved_at or datetime.now(UTC)
-        files = sorted(folder.glob("*.sig")) if trust.allowed_signers.exists() else []
-        content = (folder / records.PLAN).read_bytes()
-        approved = approvals(content, plan.signers, read_signatures(content, files), trust, began) if files else []
-        consent = consent_to(plan, approved, len(files), began)
-        fix = "Restore the record's folder from a copy, or check the allowed signers."
-        faults += [
-            APPROVAL_MISSING.finding(f"The record has no valid signature by {one}.", fix=fix, variant=one)
-            for one in consent.missing
-        ]
-        return cls(faults, record, plan, consent, allowed_signers)
+        content, began = (folder / records.PLAN).read_bytes(), record.approved_at or datetime.now(UTC)
+        fleet = FleetFile.read(folder / records.FLEET) if (folder / records.FLEET).exists() and not faults else None
+        if fleet and fleet.lists(content):
+            signers = Signers.in_record(folder, fleet.content, fleet.plan, allowed_signers, began)
+        else:
+            signers = Signers.in_record(folder, content, plan, allowed_signers, began)
+        return cls([*faults, *signers.faults()], record, plan, signers, allowed_signers)
 
     @cached_property
     def report(self) -> Report:
@@ -128,7 +120,7 @@ class RecordReport:
 
     def to_json(self) -> Json:
         extra: Json = {"intact": not self.faults}
-        if self.record and self.plan and self.consent:
+        if self.record and self.plan and self.signers:
             extra |= plan_report.summary_of(self.plan) | {
                 "outcome": self.record.status,
                 "planDigest": self.record.plan_digest,
@@ -138,7 +130,7 @@ class RecordReport:
                 "secretCopies": self._secret_copies,
                 "planFindings": self.plan.findings,
                 "exceptions": self.plan.exceptions,
-                "approvals": approvals_json(self.plan, self.consent),
+                **self.signers.to_json(),
                 "earlierAttempts": _earlier(self.record),
                 "timeline": [
                     {key: value for key, value in one.items() if key != "previous"}
@@ -151,14 +143,14 @@ class RecordReport:
         return replace(self.report, extra=extra).to_json()
 
     def page(self) -> Page:
-        record, plan, consent = self.record, self.plan, self.consent
+        record, plan, signers = self.record, self.plan, self.signers
         faults = Section("Faults of this record")
         if self.faults:
             faults = plan_report.findings((one.to_json() for one in self.faults), faults.title)
-        if not (record and plan and consent):
+        if not (record and plan and signers):
             return Page("Upgrade record", "The record is damaged.", "bad", [], [faults])
         title = f"Upgrade {self.report.title}"
-        signed = approvals_section(plan, consent, record.approved_at or datetime.now(UTC), self._trust)
+        signed = signers.section()
         evidence = [plan_report.scope(plan, record.plan_digest), _timeline(record), _baseline(record)]
         if self.faults:
             verdict = "The record cannot be trusted: see its faults."
@@ -178,7 +170,7 @@ class RecordReport:
         tested, planned = plan_report.appendix(plan)
         names = comparison.written_section() if comparison.written else planned
         verdict, tone = self._verdict(record)
-        answers = self._answers(record, plan, consent, comparison)
+        answers = [*self._answers(record, plan, comparison), signers.answer()]
         return Page(title, verdict, tone, answers, sections, [*evidence, tested, secrets, _controls(), names])
 
     def _verdict(self, record: Record) -> tuple[str, Tone]:
@@ -193,22 +185,25 @@ class RecordReport:
             return verdict, "bad"
         return verdict, "doubt" if findings else "good"
 
-    def _answers(self, record: Record, plan: Plan, consent: Consent, comparison: Comparison) -> list[Answer]:
+    def _answers(self, record: Record, plan: Plan, comparison: Comparison) -> list[Answer]:
         ending = [
             *_course(record),
             *run_report.about_operator(self.report.coverage.checks),
             *run_report.attestations(record),
+            "The record is intact.",
         ]
         figures = [f"{subject}: {real} (predicted: {predicted})." for subject, predicted, real in comparison.figures()]
-        doubts = summary.causes(one.to_json() for one in run_report.ledger_of(record).findings())
-        doubts += [f"Not checked: {part}." for part in run_report.not_checked(record)]
-        trust = f"The record is intact. Every required signature is valid against {self._trust}."
         return [
             Answer("How did it end?", ending),
             Answer("Did it go as predicted?", [*figures, *comparison.about_late_objects()]),
-            *summary.answers(plan, is_past=True, also_unverified=doubts),
-            Answer(summary.SIGNED, [*who_signed(plan, consent), trust]),
+            *summary.answers(plan, is_past=True, also_unverified=self.doubts()),
         ]
+
+    def doubts(self) -> list[str]:
+        """Returns what the run itself left unverified."""
+        assert self.record
+        unverified = summary.causes(one.to_json() for one in run_report.ledger_of(self.record).findings())
+        return [*unverified, *(f"Not checked: {part}." for part in run_report.not_checked(self.record))]
 
     @cached_property
     def _secret_copies(self) -> list[str]:
@@ -216,12 +211,6 @@ class RecordReport:
         if self.record is None or self.record.damage():
             return []
         return [run_report.secrets_in_record(self.record), *run_report.secrets_in_cluster(self.record)]
-
-    @property
-    def _trust(self) -> str:
-        if self.allowed_signers:
-            return f"the allowed signers in {self.allowed_signers}"
-        return "the record's own allowed signers, which are unverified: pass yours with --allowed-signers"
 
 
 def _earlier(record: Record) -> list[Json]:

@@ -111,6 +111,9 @@ class RunState:
         runs = self.record.journal.find("run")
         flags = runs[-1].get("clusterFlags", ["--context", runs[-1]["context"]]) if runs else []
         undo = ["seatrial", "rollback", folder, *flags]
+        if status is RunStatus.PARTLY_APPLIED and (self.record.folder / records.FLEET).exists():
+            fleet = str(self.record.folder.absolute().parent.parent)
+            return [NextCommand("It is part of a fleet, so see", ["seatrial", "status", fleet])]
         if status is RunStatus.PARTLY_APPLIED:
             return [NextCommand("To go on", self._apply_command(runs)), NextCommand("To go back", undo)]
         if status is RunStatus.PARTLY_ROLLED_BACK:

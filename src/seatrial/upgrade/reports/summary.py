@@ -9,7 +9,7 @@ from seatrial.output.pages import Answer
 from seatrial.upgrade.formats.plan import Hop, OwnerScope, Plan
 from seatrial.upgrade.reports import dependant_report, expectations, plan_report
 
-SIGNED = "Who has signed?"
+PLACE = "Where and when?"
 # The page must stay one page. The sections after it leave nothing out.
 _MOST_LINES, _LONGEST_MESSAGE = 3, 150
 _METHODS = {
@@ -23,12 +23,13 @@ _METHODS = {
 def answers(plan: Plan, is_past: bool = False, also_unverified: Sequence[str] = ()) -> list[Answer]:
     """A report on a run that `is_past` gives the real times itself."""
     times = [] if is_past else list(expectations.about_time(plan))
+    cluster = f"In the cluster {plan.cluster.context}, on Kubernetes {plan.cluster.kubernetes}."
     teams = [_team(plan, share, is_past) for share in plan.shares]
     approvers = set(plan.signers) - {share.owner for share in plan.shares}
     teams += [f"{one} must sign." for one in sorted(approvers) if not is_past]
     return [
         Answer("What changes?", list(_changes(plan))),
-        Answer("Where and when?", [*_place(plan), *times]),
+        Answer(PLACE, [cluster, *ticket_and_window(plan), *times]),
         Answer("Who is affected, and what must they do?", _at_most(teams, plan_report.OWNERS)),
         Answer("What could go wrong?", list(_risks(plan))),
         Answer("What is unverified?", _unverified(plan, also_unverified)),
@@ -78,13 +79,11 @@ def _changes_of_hop(plan: Plan, hop: Hop) -> Iterator[str]:
         yield text + (f". That changes {join_names(route.fields, 3)} in {route.reshaped:,}." if route.reshaped else ".")
 
 
-def _place(plan: Plan) -> Iterator[str]:
+def ticket_and_window(plan: Plan) -> list[str]:
     ticket = f"The ticket is {plan.ticket}." if plan.ticket else "No ticket is named."
-    yield f"In the cluster {plan.cluster.context}, on Kubernetes {plan.cluster.kubernetes}. {ticket}"
     if plan.window:
-        yield f"The window is from {format_time(plan.window.start)} to {format_time(plan.window.end)}."
-    else:
-        yield "No window is set, so it may run at any time."
+        return [f"{ticket} The window is from {format_time(plan.window.start)} to {format_time(plan.window.end)}."]
+    return [f"{ticket} No window is set, so it may run at any time."]
 
 
 def _team(plan: Plan, share: OwnerScope, is_past: bool) -> str:

@@ -1,0 +1,1 @@
+"""One upgrade in many clusters: a signed list of their plans, carried out stage by stage."""
