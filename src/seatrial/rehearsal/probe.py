@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from seatrial.kube.client import APPLY_PATCH, MERGE_PATCH
 from seatrial.kube.concurrency import for_each
@@ -15,12 +16,13 @@ from seatrial.model.progress import Progress
 from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.rehearsal.health import Health, ObjectKey, await_reconciled, read_by_keys, unreconciled_finding
 from seatrial.rehearsal.logs import relevant_lines
-from seatrial.rehearsal.runner import OperatorRunner
+from seatrial.rehearsal.runner import OperatorRunner, SandboxRunner
 from seatrial.rehearsal.snapshot import ClusterSnapshot
-from seatrial.rewrite.content import content_of, status_of
+from seatrial.rewrite.content import content_of
 from seatrial.rewrite.crd_install import install, without_server_fields, without_validation
 from seatrial.rewrite.crds import set_stored_versions
 from seatrial.rewrite.transient import retry_transient
+from seatrial.sandbox.session import SandboxSession
 
 _COPIED_METADATA = ("name", "namespace", "labels", "annotations", "finalizers")
 # Steps get the CRDs as the runner's server has them. They raise UpgradeStoppedError if one of them fails.
@@ -136,9 +138,13 @@ class _StateLoader:
         self._progress.stage("Mirroring", sum(self._state.objects.counts.get(name, 0) for name in self._crds) or None)
         if self._runner.runs_operator:
             await self._runner.create_namespaces({data["metadata"].get("namespace") for _, data in self._objects()})
-        await for_each(self._crds.values(), self._install_permissive_crd)
-        await for_each(self._objects(), self._create)
-        await for_each(self._objects(), self._restore_owners)
+        if isinstance(runner := self._runner, SandboxRunner) and not runner.runs_operator:
+            # No controller watches, so the objects can go into etcd as they are. That saves two writes for each.
+            await for_each(self._objects(), partial(self._restore, runner.sandbox))
+        else:
+            await for_each(self._crds.values(), self._install_permissive_crd)
+            await for_each(self._objects(), self._create)
+            await for_each(self._objects(), self._restore_owners)
         await for_each(self._crds.values(), self._install_crd)
         return self._installed
 
@@ -156,14 +162,18 @@ class _StateLoader:
         permissive = without_validation(crd, self._versions[crd.name])
         await install(self._runner.client, permissive, applier=applier_of(crd.data))
 
+    async def _restore(self, sandbox: SandboxSession, entry: tuple[Crd, Json]) -> None:
+        crd, data = entry
+        metadata = {key: value for key, value in data["metadata"].items() if key != "resourceVersion"}
+        await sandbox.restore(f"{crd.group}/{crd.plural}/{key_of(metadata)}", data | {"metadata": metadata})
+        self._progress.advance()
+
     async def _create(self, entry: tuple[Crd, Json]) -> None:
         crd, data = entry
         metadata = {key: value for key, value in data["metadata"].items() if key in _COPIED_METADATA}
         body = {"apiVersion": f"{crd.group}/{self._versions[crd.name]}", "kind": crd.kind, "metadata": metadata}
         body |= content_of(data)
-        # Where an operator runs, only the status that it writes itself counts.
-        if not self._runner.runs_operator:
-            body |= status_of(data)
+        # The status is left out, since only one that the operator writes here counts.
         created = await self._patch(crd, data, body, APPLY_PATCH)
         self._uids[data["metadata"]["uid"]] = created["metadata"]["uid"]
         self._progress.advance()
@@ -181,7 +191,7 @@ class _StateLoader:
             await self._patch(crd, data, {"metadata": {"managedFields": managed_entries(data) or [{}]}}, MERGE_PATCH)
 
     async def _install_crd(self, crd: Crd) -> None:
-        installed = await install(self._runner.client, crd.data)
+        installed = await install(self._runner.client, crd.data, applier=applier_of(crd.data))
         stored = list(self._state.crds[crd.name].stored_versions)
         if self._keeps_history and len(stored) > 1:
             installed = await set_stored_versions(self._runner.client, installed, stored)

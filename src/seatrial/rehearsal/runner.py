@@ -128,7 +128,7 @@ class SandboxRunner(OperatorRunner):
         await self.close()
         flags = EVERY_API if self.runs_operator else CUSTOM_RESOURCES_ONLY
         sandbox = await self._stack.enter_async_context(open_sandbox(self._version, self._progress, flags))
-        self._plane = sandbox.plane
+        self.sandbox, self._plane = sandbox, sandbox.plane
         self.client = await self._plane.client()
         # If another version had to stand in, the next start need not look for the wanted one again.
         self._version = await sandbox.version()

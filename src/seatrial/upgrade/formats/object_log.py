@@ -31,8 +31,9 @@ class ObjectLog:
     The last line of a section and a uid counts.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, is_durable: bool = True) -> None:
+        """A rehearsal's log need not outlive a crash."""
+        self.folder, self._is_durable = folder, is_durable
         self._positions: dict[str, dict[str, _Position]] = {}
         self._hasher, self._size, self._durable = hashlib.sha256(), 0, 0
         self._flushing = asyncio.Lock()
@@ -96,6 +97,8 @@ class ObjectLog:
     async def put(self, section: str, crd: str, metadata: Json, data: Json) -> None:
         """Returns once it is on disk. Writers that wait at the same time share one flush."""
         self.note(section, crd, metadata, data)
+        if not self._is_durable:
+            return
         end = self._size
         async with self._flushing:
             if self._durable < end:

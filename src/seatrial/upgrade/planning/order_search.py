@@ -210,7 +210,7 @@ async def _rehearse_steps(
     runner = probe.runner
     first_keys = {route.crd: route.old for route in plan.hops[0].routes if route.old}
     has_begun, of_operator = False, list[Finding]()
-    with private_folder() as folder, ObjectLog(folder) as object_log:
+    with private_folder() as folder, ObjectLog(folder, is_durable=False) as object_log:
         record = Record.create(folder, {})
 
         async def steps(loaded: Mapping[str, Crd]) -> None:
