@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import SEATRIAL, in_process
+from tests.support.crds import write
 from tests.support.deployments import deployment
 from tests.support.roles import user_with_role
-from tests.support.upgrades import NEW, OLD, REPLICATED, errors, rules, succeeded
+from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, errors, rules, succeeded
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.long
@@ -169,3 +170,16 @@ def test_the_plan_adds_the_waits_that_the_rehearsal_leaves_out(world):
     plan = json.loads(world.plan_file.read_text())
     seconds = {one["action"]: one["seconds"] for one in plan["hops"][0]["steps"]}
     assert seconds["move"] + seconds["finish"] >= 60 and plan["rehearsal"]["rollbackSeconds"] >= 60
+
+
+def test_check_points_to_plan_and_writes_a_file_that_plan_takes(world):
+    world.install(sizes=[1])
+    write(world.folder / "old.yaml", world.crd({OLD: SIZED}))
+    write(world.folder / "new.yaml", world.crd({OLD: SIZED, NEW: SIZED}))
+    assert "--write-upgrade FILE" in in_process("check", "old.yaml", "new.yaml").stdout
+
+    (world.folder / "change").mkdir()
+    arguments = ["check", "old.yaml", "new.yaml", "--write-upgrade", "change/upgrade.yaml"]
+    succeeded(in_process(*arguments))
+    assert "exists already" in in_process(*arguments).stderr
+    succeeded(in_process("plan", "change/upgrade.yaml", "--out", "plan.json", f"--kubeconfig={world.kubeconfig}"))

@@ -45,6 +45,7 @@ def _api_versions(_context: click.Context, _option: click.Parameter, given: tupl
 @click.option("--conversion-webhook", metavar="URL", help="Convert through this webhook, and try round trips.")
 @click.option("--conversion-webhook-ca", type=_FILE, metavar="FILE", help="The authority of its certificate.")
 @click.option("--exhaustive", is_flag=True, help="Ask everything about every object, even where no change reaches.")
+@click.option("--write-upgrade", type=_FILE, metavar="FILE", help="Also write a first Upgrade file, for `plan`.")
 @old_and_new_options
 @click.option(
     "--resources-values", metavar="FILE", multiple=True, help="For charts in --resources, in place of --values."
@@ -68,6 +69,7 @@ def check(
     conversion_webhook: str | None,
     conversion_webhook_ca: Path | None,
     exhaustive: bool,
+    write_upgrade: Path | None,
     flags: SourceFlags,
     reporting: Reporting,
     copies: list[tuple[str, Path]],
@@ -80,9 +82,11 @@ def check(
 
     In a GitOps repository, --changed-since origin/main finds OLD, NEW and your objects by itself.
     """
+    from seatrial.check import first_upgrade
     from seatrial.check.check import check_sources
     from seatrial.cli.progress import drawn_progress
     from seatrial.cli.signals import run_async
+    from seatrial.model.rules.crds import ROLLBACK_BLOCKED
     from seatrial.rehearsal.engine import RehearsalOptions
     from seatrial.rehearsal.operators.options import OperatorOptions
     from seatrial.sandbox.webhook_proxy import Webhook
@@ -93,6 +97,8 @@ def check(
         raise click.UsageError("--render needs --changed-since, and a command")
     if changed_since is not None and release:
         raise click.UsageError("--changed-since finds the releases and their names; give no --release")
+    if changed_since is not None and write_upgrade:
+        raise click.UsageError("--write-upgrade needs OLD and NEW")
     if secrets and not run_operator:
         raise click.UsageError("--secret needs --run-operator")
     if conversion_webhook_ca and not conversion_webhook:
@@ -134,6 +140,15 @@ def check(
         raise click.UsageError("give OLD and NEW, or --changed-since REF")
     old, new = (f"helm:{text}" if is_chart_path(text) else text for text in (old, new))
     before, after, objects = flags.upgrade(old, new, resources)
+    if write_upgrade:
+        first_upgrade.require_writable(write_upgrade, after)
     with drawn_progress() as progress:
         report = run_async(check_sources(before, after, objects, reading, options, progress))
+    if write_upgrade:
+        first_upgrade.write_upgrade(write_upgrade, report.title, after, release, conversion)
+        report.remarks.append(
+            f"Wrote {write_upgrade}. Name its owners, then: seatrial plan {write_upgrade} --out plan.json"
+        )
+    elif any(finding.rule == ROLLBACK_BLOCKED.name for finding in report.findings):
+        report.remarks.append("`seatrial plan` rehearses a way there and back. --write-upgrade FILE writes its input.")
     return reporting.finish(report, copies=copies)
