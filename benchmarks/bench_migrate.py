@@ -19,7 +19,7 @@ from uuid import uuid4
 import aiohttp
 
 from benchmarks.measuring import Targets, medians, timed, timed_seatrial
-from seatrial.kube.client import APPLY_PATCH, MERGE_PATCH
+from seatrial.kube.client import APPLY_PATCH, MERGE_PATCH, TABLE
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.kube.waiting import wait_until
 from seatrial.storage.etcd import read_etcd, stored_version
@@ -68,14 +68,31 @@ class Bench:
         return once
 
     def bare_loop(self, group):
-        async def patch(index):
-            path = Resource(group, "v1", "widgets").path("shop", f"w{index}")
-            reply = await self.server.client.request("PATCH", path, b"{}", content_type=MERGE_PATCH)
-            assert reply.ok, reply.message
+        """Sends requests that are bytes already over open connections, and parses no answer. It lists nothing."""
+        head = f"Host: test\r\nAuthorization: Bearer {self.site.tokens['admin']}\r\nContent-Type: {MERGE_PATCH}\r\n"
+        # An answer this small has a Content-Length.
+        head += f"Accept: {TABLE}\r\nContent-Length: 2\r\n\r\n{{}}"
+        paths = (Resource(group, "v1", "widgets").path("shop", f"w{index}") for index in range(self._sizes[group]))
+        requests = iter([f"PATCH {path}?includeObject=None HTTP/1.1\r\n{head}".encode() for path in paths])
 
-        started = time.perf_counter()
-        self.server.run(self._each(patch, self._sizes[group]), timeout=3600)
-        return time.perf_counter() - started
+        async def work(reader, writer):
+            for request in requests:
+                writer.write(request)
+                answer = await reader.readuntil(b"\r\n\r\n")
+                assert answer.startswith(b"HTTP/1.1 200"), answer
+                await reader.readexactly(int(answer.partition(b"Content-Length: ")[2].partition(b"\r")[0]))
+            writer.close()
+
+        async def run():
+            tls = self.site.client_tls()
+            connections = [
+                await asyncio.open_connection("127.0.0.1", self.server.port, ssl=tls) for _ in range(IN_FLIGHT)
+            ]
+            started = time.perf_counter()
+            await asyncio.gather(*(work(*connection) for connection in connections))
+            return time.perf_counter() - started
+
+        return self.server.run(run(), timeout=3600)
 
     def seatrial(self, group):
         arguments = ("migrate", f"widgets.{group}", "--settle", "0s", "--yes", "-o", "json")
@@ -144,15 +161,6 @@ class Bench:
         pair = {"key": f"/registry/{group}/widgets/shop/w{index}", "value": value}
         return {"requestPut": {part: base64.b64encode(text.encode()).decode() for part, text in pair.items()}}
 
-    async def _each(self, action, size):
-        indexes = iter(range(size))
-
-        async def work():
-            for index in indexes:
-                await action(index)
-
-        await asyncio.gather(*(work() for _ in range(IN_FLIGHT)))
-
     async def _stored(self, group):
         site = self.site
         etcd = EtcdOptions(site.endpoint, str(site.certificate), str(site.certificate), str(site.key))
@@ -171,7 +179,7 @@ def small(targets):
         methods = (bench.bare_loop, bench.seatrial, bench.kubectl, bench.flux)
         bare, ours, kubectl, flux = medians(ROUNDS, *map(bench.measured, methods))
     size = f"{SMALL:,} objects"
-    targets.show(f"{size}, at most 1.5 times the bare loop", _ratio(ours, bare), ours <= 1.5 * bare)
+    targets.show(f"{size}, at most 1.2 times the bare loop", _ratio(ours, bare), ours <= 1.2 * bare)
     targets.show(f"{size}, kubectl takes twice as long", _ratio(kubectl, ours), kubectl >= 2 * ours)
     targets.show(f"{size}, flux takes five times as long", _ratio(flux, ours), flux >= 5 * ours)
 
@@ -180,8 +188,8 @@ def new_default(targets):
     with running_site() as site:
         bench = Bench(site, NEW_WITH_DEFAULT)
         bare, ours = medians(ROUNDS, bench.measured(bench.bare_loop), bench.measured(bench.seatrial))
-    what = f"{SMALL:,} objects that gain a default, at most 1.5 times the bare loop"
-    targets.show(what, _ratio(ours, bare), ours <= 1.5 * bare)
+    what = f"{SMALL:,} objects that gain a default, at most 1.2 times the bare loop"
+    targets.show(what, _ratio(ours, bare), ours <= 1.2 * bare)
 
 
 def large(targets):
@@ -192,7 +200,7 @@ def large(targets):
         before, ours, after = sample(), bench.measure(bench.seatrial, group), sample()
     bare = (before + after) / (2 * SAMPLE) * LARGE
     targets.show(f"{LARGE:,} objects, at most 1.2 times the bare loop", _ratio(ours, bare), ours <= 1.2 * bare)
-    targets.show(f"{LARGE:,} objects, under 250 MB", f"{bench.megabytes:.0f} MB", bench.megabytes < 250)
+    targets.show(f"{LARGE:,} objects, under 150 MB", f"{bench.megabytes:.0f} MB", bench.megabytes < 150)
 
 
 def _ratio(seconds, against):

@@ -40,6 +40,10 @@ def main(targets):
     figures = f"{applied.seconds:.1f} s against {migrate:.1f} s, {applied.seconds / migrate:.2f} times"
     targets.show(f"{OBJECTS:,} objects, at most four times what migrate takes", figures, applied.seconds <= 4 * migrate)
     targets.show(f"{OBJECTS:,} objects, under 400 MB", f"{applied.megabytes:.0f} MB", applied.megabytes < 400)
+    planned, real = runs["plan"], applied.seconds + runs["rollback"].seconds
+    figures = f"{planned.seconds:.1f} s against {real:.1f} s, {planned.seconds / real:.2f} times"
+    targets.show("plan takes at most 1.1 times apply and rollback", figures, planned.seconds <= 1.1 * real)
+    targets.show("plan stays under 400 MB", f"{planned.megabytes:.0f} MB", planned.megabytes < 400)
 
 
 if __name__ == "__main__":
