@@ -8,7 +8,7 @@ import pytest
 
 from seatrial.kube.roles import RBAC, role_manifests
 from tests.support.command import in_process
-from tests.support.crds import write
+from tests.support.crds import INTEGER, STRING, obj, write
 from tests.support.dependants import ENCODED, PASSWORD, Application, Child
 from tests.support.deployments import deployment
 from tests.support.faults import Proxy
@@ -228,10 +228,14 @@ def test_the_command_frees_what_someone_else_has_stranded(world):
     assert succeeded(repair()).json()["releases"] == []
 
 
-def test_a_plan_to_the_installed_crd_migrates_and_trims(world):
-    world.install(world.crd({OLD: SIZED, NEW: SIZED}, storage=OLD), sizes=[1])
-    world.install(installed := world.crd({OLD: SIZED, NEW: SIZED}), sizes=[])
-    assert steps(world.describe(installed, steps=None, bridge=False, waves=QUICK).planned()) == ["tidy", "relabel"]
+def test_a_plan_to_the_installed_crd_migrates_and_trims_and_gives_up_no_value(world):
+    versions = {OLD: obj(size=INTEGER, note=STRING, legacy=STRING), NEW: SIZED}
+    world.install(world.crd(versions, storage=OLD), sizes=[1]).put("lossy", {"legacy": "x"})
+    world.install(installed := world.crd(versions), sizes=[]).describe(installed, steps=None, bridge=False, waves=QUICK)
+    assert errors(world.run("plan")) == {("object-loses-field", "lossy", "spec.legacy")}
+
+    world.delete("lossy", OLD)
+    assert steps(world.planned()) == ["tidy", "relabel"]
     succeeded(world.run("apply"))
     assert world.specs() == {"w1": (NEW, {"size": 1, "note": "note 1"})}
     assert world.live_crd["status"]["storedVersions"] == [NEW]
