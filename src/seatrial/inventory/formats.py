@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from seatrial.inventory.clusters import Cluster
 from seatrial.inventory.operators import Operator
 from seatrial.model.document import Json
-from seatrial.model.findings import Finding, Gate, Report
+from seatrial.model.findings import Finding, Gate, Report, Severity
 from seatrial.model.text import join_names, pluralize
 from seatrial.output.entries import closing_lines, severity_counts
 from seatrial.output.escaping import in_log, markdown, markdown_code, terminal
@@ -189,7 +189,7 @@ def _operator_rows(report: Report, clusters: Sequence[Cluster]) -> Iterator[list
         for name in finding.clusters:
             key = name, finding.extra.get("operator", "")
             worst.setdefault(key, place)
-            levels[key]["note" if finding.severity == "info" else finding.severity.value] += 1
+            levels[key]["note" if finding.severity is Severity.INFO else finding.severity.value] += 1
     pairs = [(cluster, row) for cluster in clusters for row in cluster.operators]
     pairs.sort(key=lambda pair: worst.get((pair[0].name, pair[1].name), len(report.findings)))
     for cluster, row in pairs:
