@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 
 from seatrial.kube.client import Client
+from seatrial.kube.discovery import is_allowed
 from seatrial.kube.lease import LEASES
 from seatrial.kube.objects import ObjectClient
 from seatrial.kube.resources import CRDS
@@ -16,8 +17,6 @@ from seatrial.model.text import join_names
 from seatrial.storage.dependants.stranded import Stranded
 from seatrial.upgrade.formats.plan import CrdPlan, Hop, Order, Plan
 from seatrial.upgrade.formats.record import LEASE
-
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,9 @@ async def missing_rights(client: Client, plan: Plan) -> list[Finding]:
     """Gives one finding for each resource."""
     refused: dict[str, list[_Access]] = defaultdict(list)
     for access in dict.fromkeys([one async for one in _accesses(ObjectClient(client), plan)]):
-        if not await _is_allowed(client, access):
+        if not await is_allowed(client, vars(access)):
             narrower = _in_each_namespace(access, plan)
-            own = [one for one in narrower if not await _is_allowed(client, one)]
+            own = [one for one in narrower if not await is_allowed(client, vars(one))]
             refused[access.subject] += own if len(own) < len(narrower) else [access]
     return [_finding(subject, accesses) for subject, accesses in refused.items() if accesses]
 
@@ -54,16 +53,10 @@ async def missing_rights_to_repair(client: Client, found: Stranded) -> list[Find
     refused: dict[str, list[_Access]] = defaultdict(list)
     for verb, resource, namespace in dict.fromkeys(needs):
         access = _Access(verb, resource.group, resource.plural, namespace=namespace)
-        if not await _is_allowed(client, access):
+        if not await is_allowed(client, vars(access)):
             refused[access.subject].append(access)
     fix = "A repair needs that. Give this user the role of `seatrial repair`."
     return [replace(_finding(subject, own), fix=fix, variant=f"repair {subject}") for subject, own in refused.items()]
-
-
-async def _is_allowed(client: Client, access: _Access) -> bool:
-    review = {"spec": {"resourceAttributes": vars(access)}}
-    reply = await client.request("POST", _REVIEWS, review, idempotent=True)
-    return bool(reply.require("ask what this user may do")["status"]["allowed"])
 
 
 def _in_each_namespace(access: _Access, plan: Plan) -> list[_Access]:

@@ -40,7 +40,7 @@ class _Noted:
 class SharedReleaseRuns:
     def __init__(self) -> None:
         self._noted: list[_Noted] = []
-        self._first_runs: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def rehearse(
         self,
@@ -57,22 +57,20 @@ class SharedReleaseRuns:
         ]
         inputs = digest_of(canonical(described))
 
-        async def run() -> RehearsedReleases:
+        # Clusters with the same inputs take turns, since each will most likely take an earlier one's result.
+        async with self._turns[inputs]:
+            for noted in (one for one in self._noted if one.inputs == inputs):
+                if await _answers_alike(cluster, noted.answers):
+                    progress.note("Its releases are as in another cluster, so that run of their installers counts.")
+                    return noted.result
             answers: dict[Read, str] = {}
-            noting = replace(cluster, on_read=lambda read, reply: answers.__setitem__(read, _digest(reply)))
-            result = await rehearse_releases(noting, version, crds, releases, progress)
+
+            def note(read: Read, reply: Response) -> None:
+                answers[read] = _digest(reply)
+
+            result = await rehearse_releases(replace(cluster, on_read=note), version, crds, releases, progress)
             self._noted = [_Noted(inputs, answers, result), *self._noted][:_MOST_KEPT]
             return result
-
-        # Those that start together wait for the first, whose result they will most likely take.
-        async with self._first_runs[inputs]:
-            if not any(one.inputs == inputs for one in self._noted):
-                return await run()
-        for noted in (one for one in self._noted if one.inputs == inputs):
-            if await _answers_alike(cluster, noted.answers):
-                progress.note("Its releases are as in another cluster, so that run of their installers counts for it.")
-                return noted.result
-        return await run()
 
 
 def _inputs_of(release: Release) -> Any:
@@ -95,9 +93,6 @@ async def _answers_alike(cluster: Target, answers: Mapping[Read, str]) -> bool:
 def _digest(reply: Response) -> str:
     body = reply.body if reply.ok else {}
     has_more = bool(as_dict(body.get("metadata")).get("continue"))
-    if body.get("kind") == "Table":
-        # A table is read only for its names.
-        return digest_of(canonical([has_more, [row["cells"][0] for row in body.get("rows") or []]]))
     if isinstance(body.get("items"), list):
         return digest_of(canonical([has_more, list(map(_comparable, body["items"]))]))
     return digest_of(canonical([reply.status, _comparable(body)]))
