@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import ipaddress
 import json
+import os
 import secrets
 import ssl
 import subprocess
@@ -26,6 +27,8 @@ from tests.support.cluster import Background, Cluster
 from tests.support.tools import tool
 
 _PORT_ATTEMPTS = 5
+# Collecting garbage less often shortens the tests. A benchmark gets the servers as they come.
+_ENVIRONMENT = {"GOGC": "400", "GOMEMLIMIT": "1GiB"} if "PYTEST_VERSION" in os.environ else {}
 
 
 class Site:
@@ -63,7 +66,7 @@ class Site:
             f"--quota-backend-bytes={8 * 1024**3}",
         ]
         log = self.folder / "etcd.log"
-        process = self.group.start([self.binaries.etcd, *flags], cwd=self.folder, log=log, env={})
+        process = self.group.start([self.binaries.etcd, *flags], cwd=self.folder, log=log, env=_ENVIRONMENT)
 
         async def is_ready_or_gone():
             return process.poll() is not None or "serving client requests" in log.read_text()
@@ -162,7 +165,9 @@ class Server(Cluster):
             *self.flags,
         ]
         self._log = site.folder / f"apiserver-{self.port}.log"
-        self._process = site.group.start([site.binaries.apiserver, *flags], cwd=site.folder, log=self._log, env={})
+        self._process = site.group.start(
+            [site.binaries.apiserver, *flags], cwd=site.folder, log=self._log, env=_ENVIRONMENT
+        )
 
         async def is_ready_or_gone():
             with contextlib.suppress(UnreachableError):
