@@ -98,7 +98,8 @@ class ChangeReview:
     def _restart(self, before: ObjectState, after: ObjectState, is_replaced: bool, actor: str) -> Finding | None:
         noisy = self.noise.places.get(before.family, ())
         changes = [one for one in template_changes(before.template, after.template) if one.place not in noisy]
-        fields = join_names(map(str, changes), _FIELDS_NAMED)
+        # The shortest names are those of whole volumes, containers and images, which say most.
+        fields = join_names(map(str, sorted(changes, key=lambda one: len(one.field))), _FIELDS_NAMED)
         if before.replicas == 0:
             return None
         if is_replaced:
