@@ -16,7 +16,7 @@ from seatrial.kube.waiting import SANDBOX_INTERVAL, wait_until
 from seatrial.model.crd import KIND, Crd
 from seatrial.model.document import Document, Location, Origin
 from seatrial.model.progress import Progress
-from seatrial.model.yaml_reader import parse
+from seatrial.model.reading import parse
 from seatrial.rehearsal.health import Health
 from seatrial.rehearsal.operators.install import RenderedRelease, open_operator_sandbox
 from seatrial.rehearsal.operators.objects import UserObject, load_objects
