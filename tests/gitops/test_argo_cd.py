@@ -192,6 +192,18 @@ def test_a_chart_that_holds_applications_leads_to_them_and_its_hooks_are_no_obje
     }
 
 
+def test_only_a_client_side_apply_takes_a_null_for_an_absent_field(repository):
+    files = {"a/a.yaml": widget("a") + "  parts:\n"}
+    for name, options in (("client", []), ("server", ["ServerSideApply=true"])):
+        files[f"{name}.yaml"] = argo_object(
+            "Application", name, spec_of({"path": "a"}) | {"syncPolicy": {"syncOptions": options}}
+        )
+    repository.commit(files)
+    nodes = deployed(OWN)
+    specs = (nodes[f"Application argocd/{name}"].documents[0].data["spec"] for name in ("client", "server"))
+    assert ["parts" in spec for spec in specs] == [False, True]
+
+
 def test_a_vendored_dependency_outranks_the_range_that_names_it(site, repository):
     repository.commit(
         {"app.yaml": argo_object("Application", "ops", spec_of({"path": "ops"}))}

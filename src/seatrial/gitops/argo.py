@@ -9,7 +9,7 @@ from typing import Any
 
 from seatrial.gitops import globs
 from seatrial.gitops.argo_clusters import destination_of, texts
-from seatrial.gitops.argo_sync import sync_policy, without_passing_hooks
+from seatrial.gitops.argo_sync import sync_policy, without_nulls, without_passing_hooks
 from seatrial.gitops.argo_values import ValueFiles
 from seatrial.gitops.charts import HelmSettings, PackagedValues, local_chart, published_chart
 from seatrial.gitops.deployable import Deployable, fingerprint, is_branch, list_at, text_at, unrenderable
@@ -63,7 +63,8 @@ def deployables(data: Json, name: str, document: Document, within: FieldPath, lo
         title = f"{name}: {part}" if len(deployed) > 1 else name
         where = document.origin.locate((*within, *path, "targetRevision"))
         source = _Source(data, written, lookup.repository, title, where)
-        yield replace(source.deployable(), destination=destination, policy=policy, namespace=namespace)
+        found = replace(source.deployable(), destination=destination, policy=policy, namespace=namespace)
+        yield without_nulls(found, data)
 
 
 def merge_patch(base: Any, patch: Any) -> Any:

@@ -1,6 +1,7 @@
 """Says what a sync of Argo CD applies, prunes and creates again, and what goes when the Application does."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from seatrial.gitops.deployable import (
     Deployable,
@@ -12,7 +13,7 @@ from seatrial.gitops.deployable import (
     text_at,
 )
 from seatrial.model.crd import KIND
-from seatrial.model.document import Json, is_built_in
+from seatrial.model.document import Document, Json, is_built_in
 from seatrial.model.paths import value_at
 
 FINALIZER = "resources-finalizer.argocd.argoproj.io"
@@ -25,7 +26,7 @@ _SYNC_HOOKS = frozenset({"PreSync", "Sync", "PostSync", "pre-install", "pre-upgr
 def sync_policy(application: Json) -> SyncPolicy:
     name = text_at(application, "metadata", "name")
     automated = value_at(application, ("spec", "syncPolicy", "automated"))
-    rules = _Rules(name, tuple(map(str, list_at(application, "spec", "syncPolicy", "syncOptions"))))
+    rules = _Rules(name, _options(application))
     return SyncPolicy(
         tool="Argo CD",
         identity=(("name", name),),
@@ -52,6 +53,36 @@ def without_passing_hooks(deployable: Deployable) -> Deployable:
         return replace(rendering, documents=[pair for pair in rendering.documents if _stays(pair[0].data)])
 
     return replace(deployable, fingerprint=fingerprint(deployable.fingerprint, "without hooks"), render=render)
+
+
+def without_nulls(deployable: Deployable, application: Json) -> Deployable:
+    """A client-side apply takes a null for an absent field. The sandbox applies on the server, which refuses one."""
+    is_on_server = deployable.policy.applies_on_server
+
+    def applied(document: Document) -> Document:
+        # The values of an Application keep their nulls, which remove a chart's defaults.
+        api_version = document.data["apiVersion"]
+        is_as_written = (
+            is_built_in(api_version) or api_version.startswith("argoproj.io/") or is_on_server(document.data)
+        )
+        return document if is_as_written else Document(_without_nulls(document.data), document.origin)
+
+    def render(served: tuple[str, ...]) -> RenderResult:
+        rendering = deployable.render(served)
+        return replace(rendering, documents=[(applied(one), delivery) for one, delivery in rendering.documents])
+
+    inputs = fingerprint(deployable.fingerprint, "ServerSideApply=true" in _options(application))
+    return replace(deployable, fingerprint=inputs, render=render)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _options(application: Json) -> tuple[str, ...]:
+    return tuple(map(str, list_at(application, "spec", "syncPolicy", "syncOptions")))
 
 
 def _stays(data: Json) -> bool:

@@ -59,7 +59,7 @@ def helmfile_releases(repository: Repository) -> Iterator[tuple[str, Deployable]
 @dataclass(frozen=True)
 class _Result:
     deployables: list[Deployable]
-    # These are the path and the id of each file that is known to have been read.
+    # These are the path and the id of each file that it may have read.
     inputs: list[tuple[str, str]]
 
     def holds_for(self, snapshot: Snapshot) -> bool:
@@ -98,7 +98,9 @@ class _Helmfile:
 
     def run(self) -> _Result:
         found = self._deployables()
-        return _Result(found, file_ids(self._snapshot, self._read.union(*(one.files for one in found))))
+        # helmfile does not list all that it reads, so any file nearby counts, but for another helmfile.
+        nearby = [file for file in self._nearby() if not _is_helmfile(self._snapshot, file)]
+        return _Result(found, file_ids(self._snapshot, self._read.union(nearby, *(one.files for one in found))))
 
     def _deployables(self) -> list[Deployable]:
         environments = self._repository.options.helmfile.environments or self._environments()
