@@ -57,7 +57,7 @@ async def check_change(
         findings,
         _coverage(change, results, bool(resources)),
         extra,
-        [*_describe_bumps(summary.bumps), *remarks, *_describe_files(summary.files)],
+        [*_describe_bumps(summary.bumps), *dict.fromkeys(remarks), *_describe_files(summary.files)],
         title=_title(summary.bumps),
         change=summary,
     )

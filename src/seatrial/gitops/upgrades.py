@@ -190,13 +190,15 @@ def _manifest_installs(
         return None, None
     changed = {pair.name for pair in pairs if pair.new and pair.node is source.new}
     is_operator = runs_operators and is_operator_release(one.data for one in source.new.documents)
-    old = _applied(source.old, changed, is_operator) if source.old else {}
-    new = _applied(source.new, changed, is_operator)
+    # An overlay of the repository's own files may name a download too, which did not change.
+    is_whole = bool(is_operator or source.versions or (source.new.deployable.versions and source.new.rendering.chart))
+    old = _applied(source.old, changed, is_whole) if source.old else {}
+    new = _applied(source.new, changed, is_whole)
     if all(identity in old and old[identity].data == one.data for identity, one in new.items()) and len(old) == len(
         new
     ):
         return None, None
-    if not (source.new.deployable.versions or is_operator):
+    if not is_whole:
         # What the author removes by hand is meant to go. The loss of data and of CRDs is reported apart.
         new = {identity: one for identity, one in new.items() if identity not in old or old[identity].data != one.data}
         old = {identity: one for identity, one in old.items() if identity in new}
@@ -232,9 +234,9 @@ def _rendered_from(node: Node | None, where: Location) -> ChartInstall | None:
     )
 
 
-def _applied(node: Node, changed_crds: set[str], is_operator: bool) -> dict[Identity, Document]:
+def _applied(node: Node, changed_crds: set[str], is_whole: bool) -> dict[Identity, Document]:
     """Leaves out what cannot be applied here. A custom object of the repository is held against its CRD instead."""
-    is_whole, found = bool(node.deployable.versions) or is_operator, {}
+    found = {}
     for document in node.documents:
         data = document.data
         is_left_alone = node.deployable.policy.never_updates(data) or _IS_OF_ANOTHER_TOOL(data["apiVersion"])
