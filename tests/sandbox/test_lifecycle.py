@@ -79,13 +79,13 @@ def test_an_impatient_user_leaves_no_process_and_no_data(waiting, scratch):
     assert (processes_in(scratch), list(scratch.iterdir())) == ({}, [])
 
 
-def test_after_sigkill_the_servers_stop_and_the_next_run_removes_the_data(waiting, scratch):
+def test_after_sigkill_the_servers_stop_and_the_data_goes(waiting, scratch):
     seatrial("explain", env={"TMPDIR": scratch})
     assert list(scratch.glob("*/tokens")), "a run must leave a living sandbox alone"
     waiting.kill()
     waiting.wait()
     eventually(lambda: not processes_in(scratch))
-    assert list(scratch.glob("*/tokens"))
+    eventually(lambda: not list(scratch.glob("*/tokens")) and not list(scratch.glob("*/etcd")))
     seatrial("explain", env={"TMPDIR": scratch})
     assert list(scratch.iterdir()) == []
 

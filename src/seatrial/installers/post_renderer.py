@@ -12,7 +12,7 @@ from pathlib import Path
 
 import orjson
 
-from seatrial.programs.scratch import private_folder
+from seatrial.programs.scratch import folder_for_secrets
 
 _PLUGIN = "seatrial"
 
@@ -20,7 +20,7 @@ _PLUGIN = "seatrial"
 @contextlib.asynccontextmanager
 async def post_renderer(render: Callable[[bytes], bytes], is_helm_3: bool) -> AsyncIterator[tuple[str, dict[str, str]]]:
     """Yields Helm's flag, and the variables that it needs. What `render` raises is raised at the end."""
-    with private_folder() as folder:
+    with folder_for_secrets() as folder:
         (folder / _PLUGIN).mkdir()
         script, asked, answered = folder / _PLUGIN / "render", folder / "asked", folder / "answered"
         os.mkfifo(asked)

@@ -4,12 +4,15 @@ import contextlib
 import fcntl
 import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 _PREFIX = "seatrial-sandbox-"
 _LONGEST_SOCKET_PATH = 100
+# The second pass takes what a program wrote while it was being killed.
+_REMOVE_AT_END_OF_INPUT = 'read _; rm -rf -- "$0"; sleep 1; rm -rf -- "$0"'
 
 
 @contextlib.contextmanager
@@ -25,6 +28,24 @@ def private_folder() -> Iterator[Path]:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def folder_for_secrets() -> Iterator[Path]:
+    """Yields a private folder that a shell removes when its input closes: the kernel closes it even after SIGKILL."""
+    with contextlib.ExitStack() as last, private_folder() as folder:
+        remover = subprocess.Popen(
+            ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, folder.absolute()],
+            cwd="/",
+            env={"PATH": os.defpath},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        last.enter_context(remover)
+        last.callback(remover.kill)
+        yield folder
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from seatrial.kube.target import Target
 from seatrial.kube.waiting import SANDBOX_INTERVAL, wait_until
 from seatrial.model.errors import SeatrialError
 from seatrial.programs.group import ProcessGroup
-from seatrial.programs.scratch import private_folder
+from seatrial.programs.scratch import folder_for_secrets
 from seatrial.sandbox.binaries import Binaries
 from seatrial.sandbox.egress import EGRESS_FLAG, EgressProxy, open_egress_proxy
 
@@ -179,7 +179,7 @@ async def control_plane(
     binaries: Binaries, flags: Sequence[str] = CUSTOM_RESOURCES_ONLY, files: Mapping[str, bytes] | None = None
 ) -> AsyncIterator[ControlPlane]:
     """With `flags=()` the server has every built-in API and the usual admission plugins. Flags may name `files`."""
-    with private_folder() as folder:
+    with folder_for_secrets() as folder:
         for name, content in (files or {}).items():
             (folder / name).write_bytes(content)
         # The proxy closes last, when no server is left to connect to it.
