@@ -1,8 +1,10 @@
 """Nothing in a chart makes Helm dial out, read a file outside it, run without end or fill the memory."""
 
 import asyncio
+import gzip
 import os
 import subprocess
+import tarfile
 
 import pytest
 
@@ -60,6 +62,32 @@ def test_a_schema_fetches_nothing(helm, server, tmp_path):
     for name in ("packed", "file"):
         assert subprocess.run([helm, "template", tmp_path / name], capture_output=True).returncode == 1
     assert server.requests
+
+
+@pytest.mark.parametrize(
+    ("offset", "written"), [(156, b"Z"), (329, b"odd"), (124, b"\0")], ids=["type", "device", "size"]
+)
+def test_a_schema_that_only_go_finds_in_an_archive_fetches_nothing(helm, server, tmp_path, offset, written):
+    tar = bytearray(
+        gzip.decompress(packed_chart("a", {"filler": "text", SCHEMA: {"$ref": f"{server.url}/schema.json"}}))
+    )
+    start = tar.index(b"a/values.schema.json" if offset == 156 else b"a/filler")
+    header = tar[start : start + 512]
+    header[offset : offset + len(written)] = written
+    # With no magic it is the oldest format, in which Go reads no device number.
+    header[257:265] = bytes(8)
+    header[148:156] = b"%06o\0 " % tarfile.calc_chksums(header)[0]
+    tar[start : start + 512] = header
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(tar))
+    render(tmp_path / "a.tgz")
+    assert (inspect_chart(tmp_path / "a.tgz").outside_refs, server.requests) == (("a.tgz",), [])
+    subprocess.run([helm, "template", tmp_path / "a.tgz"], capture_output=True)
+    assert server.requests
+
+
+def test_a_long_name_and_a_signature_beside_a_subchart_leave_the_schemas_on(tmp_path):
+    files = {"charts/sub-1.0.0.tgz": packed_chart("sub", {"long/" * 40 + "name": ""}), "charts/sub-1.0.0.tgz.prov": "a"}
+    assert inspect_chart(write_chart(tmp_path, files)).outside_refs == ()
 
 
 def test_a_schema_that_refers_only_to_itself_is_enforced(helm, server, tmp_path):

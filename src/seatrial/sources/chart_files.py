@@ -29,6 +29,12 @@ _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 # Helm has these built in, and fetches any other `$schema`.
 _IS_KNOWN_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/(2019-09|2020-12)/)?schema#?").fullmatch
 _IS_PLAIN_PATTERN = re.compile(r"/?[\w.-]+(/[\w.-]+)*/?", re.ASCII).fullmatch
+_BLOCK = 512
+# These types of a tar header say something about the next member, or have nothing after them.
+_EXTENSIONS, _WITHOUT_CONTENT = (b"x", b"g", b"L"), (b"1", b"2", b"5")
+_IS_OCTAL = re.compile(rb" *([0-7]+)[ \0]*").fullmatch
+# It changes a member's size, or gives an empty name, which only Go passes over.
+_IS_ODD_EXTENSION = re.compile(rb" size=| GNU\.sparse| path=\n|\A\0|\A\Z").search
 
 
 class UnsafeChartError(SeatrialError):
@@ -55,8 +61,8 @@ def _inspect_archive(chart: Path, *_identity: int) -> ChartInspection:
 
 
 def _inspect(chart: Path) -> ChartInspection:
-    files = chart_files(chart, _SCHEMA)
-    return ChartInspection(tuple(str(name) for name, content in files if content is None or refers_outside(content)))
+    doubtful = (name for name, content in chart_files(chart, _SCHEMA) if content is None or refers_outside(content))
+    return ChartInspection(tuple(dict.fromkeys(str(name) if name.parts else chart.name for name in doubtful)))
 
 
 def refers_outside(schema: bytes) -> bool:
@@ -81,7 +87,7 @@ def refers_outside(schema: bytes) -> bool:
 def chart_files(chart: Path, containing: str = "") -> Iterator[tuple[PurePosixPath, bytes | None]]:
     """Yields each file whose path has `containing`, as if each archive were a folder.
 
-    A damaged archive is yielded itself, with no content.
+    An archive that is damaged, or in which Helm might find other files, is yielded itself, with no content.
     """
     return _Reader(chart, containing).files()
 
@@ -150,7 +156,9 @@ class _Reader:
             raise UnsafeChartError(f"{self._chart}: its subcharts are nested past the limit of {_DEEPEST_ARCHIVE}")
         try:
             unpacked = self._spend(gzip.GzipFile(fileobj=io.BytesIO(packed)).read(self._bytes_left + 1))
-            for member, content in archive_files(unpacked):
+            files = 0
+            for member, content in archive_files(unpacked, "r:"):
+                files += 1
                 self._count_file()
                 # Helm also takes a backslash as a separator.
                 below_top = member.replace("\\", "/").partition("/")[2]
@@ -159,6 +167,8 @@ class _Reader:
                     yield from self._archive(inner, content, depth + 1)
                 elif self._containing in str(inner):
                     yield inner, content
+            if files != _unambiguous_files(unpacked):
+                yield name, None
         except UnsafeChartError:
             raise
         except (OSError, EOFError, zlib.error, SeatrialError):
@@ -181,4 +191,30 @@ class _Reader:
 
 
 def _is_subchart(name: PurePosixPath) -> bool:
-    return "charts" in name.parts and ".tgz" in str(name)
+    return "charts" in name.parts and ".tgz" in str(name) and name.suffix != ".prov"
+
+
+def _unambiguous_files(tar: bytes) -> int | None:
+    """Counts the files of a tar, unless it has a header that Python and Go may read differently.
+
+    Python passes over a member of an unknown type, and stops in silence at a header that it cannot read.
+    """
+    position, files, is_extended = 0, 0, False
+    while any(header := tar[position : position + _BLOCK]):
+        kind, written = header[156:157], _IS_OCTAL(header[124:136])
+        # The two differ on which formats have a prefix before the name, and on how long that is.
+        has_odd_prefix = header[345:346] != b"\0" and (header[257:265] != b"ustar\x0000" or any(header[500:]))
+        if not written or has_odd_prefix:
+            return None
+        start, size = position + _BLOCK, int(written[1], 8)
+        if kind in _EXTENSIONS:
+            text = tar[start : start + size]
+            if is_extended or _IS_ODD_EXTENSION(text) or (kind == b"g" and b" path=" in text):
+                return None
+        elif kind == b"0":
+            files += 1
+        elif kind not in _WITHOUT_CONTENT or size:
+            return None
+        is_extended = kind in _EXTENSIONS and kind != b"g"
+        position = start + size + -size % _BLOCK
+    return files

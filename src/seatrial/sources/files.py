@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import urlsplit
 
 from seatrial.model import limits
@@ -195,13 +195,13 @@ def require_tls(url: str, name: str) -> None:
         raise SeatrialError(f"{name}: plain HTTP is accepted only from this machine; use https://")
 
 
-def archive_files(archive: bytes) -> Iterator[tuple[str, bytes]]:
-    """Yields the name and the content of each file in a chart's archive."""
+def archive_files(archive: bytes, mode: Literal["r:*", "r:"] = "r:*") -> Iterator[tuple[str, bytes]]:
+    """Yields the name and the content of each file in a chart's archive. The mode `r:` takes only a plain tar."""
     import tarfile
 
     size = 0
     try:
-        with tarfile.open(fileobj=io.BytesIO(archive)) as members:
+        with tarfile.open(fileobj=io.BytesIO(archive), mode=mode) as members:
             for member in members:
                 size += member.size
                 if size > limits.FILE_BYTES:
