@@ -114,6 +114,19 @@ def test_a_value_behind_a_switch_that_is_now_off_is_found(tmp_path):
     assert "switches that part on" in fixes["metrics.port"]
 
 
+def test_values_that_never_show_are_tried_under_a_new_switch_and_are_otherwise_named_as_untried(tmp_path):
+    flags = {f"flag{number}": True for number in range(8)}
+    values = flags | {"metrics": {"secure": True}}
+    text = " ".join(f"{{{{ if .Values.{key} }}}}y{{{{ end }}}}" for key in flags)
+    secure = "{{ if and .Values.metrics.enabled .Values.metrics.secure }}s{{ end }}"
+    old, new = (
+        side(tmp_path / name, values, {"metrics": {"enabled": is_on, "secure": False}}, at=f"a {text} {secure}")
+        for name, is_on in (("old", True), ("new", False))
+    )
+    result = asyncio.run(find_ignored_values(old, new))
+    assert (result.ignored, result.undecided, len(result.untried)) == ([("metrics", "secure")], [], 2)
+
+
 def test_the_manifests_speak_for_a_subchart_that_a_live_release_does_not_record(tmp_path):
     values = {"cache": {"size": "large", "eager": True}}
     old = side(tmp_path / "old", values, {"cache": {"size": "small", "eager": False}}, own="text")

@@ -106,6 +106,7 @@ async def _rehearse_releases(scenario: Scenario, options: RehearsalOptions, prog
             findings, operator = await operators.finish(findings)
         checked = replace(checked, findings=findings)
         result = await _result(run.context.sandbox, scenario, checked, releases, ledger, options)
+        result = replace(result, not_checked=[*run.context.not_checked, *result.not_checked])
         return _with_operator(result, operator) if operator else result
 
 

@@ -81,6 +81,8 @@ class RunContext:
     # A chart is told these when it is rendered without the sandbox. They are set once the old releases are in place.
     kube_version: str = ""
     api_versions: tuple[str, ...] = ()
+    # These lines go under "Not checked". They are for what nothing speaks against, and fail no gate.
+    not_checked: list[str] = field(default_factory=list)
 
 
 class Observer:

@@ -27,6 +27,7 @@ _RANDOM_FUNCTION = re.compile(r"rand[A-Z]\w*|gen[A-Z]\w*|uuidv4|shuffle|htpasswd
 # Subcharts seldom lie deeper, and each level puts one key before their values.
 _DEEPEST_SUBCHART = 2
 _CLOSE_SPELLING = 0.85
+_SWITCHES = ("enabled", "enable", "create")
 
 
 def leaves(values: Mapping[str, Any], prefix: ValuePath = ()) -> Iterator[tuple[ValuePath, Any]]:
@@ -90,6 +91,14 @@ class ChartKeys:
             *(("reference", part) for part in parts if part in self._references),
             *(("word", (key,)) for key in path if key in self._words),
         }
+
+    def switches_off(self, path: ValuePath, old: "ChartKeys", values: Json) -> bool:
+        """Says whether a switch above this value is newly off by default, and `values` leave it so."""
+        switches = ((*path[:depth], key) for depth in range(len(path)) for key in _SWITCHES)
+        return any(
+            self.default(one) is False and old.default(one) is not False and at(values, one) is ABSENT
+            for one in switches
+        )
 
     def new_keys(self, old: "ChartKeys") -> set[ValuePath]:
         return self._keys() - old._keys()

@@ -198,6 +198,8 @@ class SearchResult:
     ignored: list[ValuePath] = field(default_factory=list)
     # The chart's text or the manifests speak against these, and no render settled it.
     undecided: list[ValuePath] = field(default_factory=list)
+    # The new chart names these as the old one did, but neither its manifests nor a render show that it reads them.
+    untried: list[ValuePath] = field(default_factory=list)
 
 
 def values_at_risk(old: ChartKeys, new: ChartKeys, old_values: Json, new_values: Json) -> dict[ValuePath, Any]:
@@ -246,8 +248,13 @@ async def find_ignored_values(old: ChartSide, new: ChartSide, budget: Budget | N
     result.undecided += [path for path in undecided if not shown[path][1] >= shown[path][0] > 0]
     vanished = [path for path in faded if not shown[path][1]]
     result.undecided += await settle(vanished)
-    for path in [*(one for one in faded if one not in vanished), *unseen][:_SPARE_RENDERS]:
-        await settle([path])
+    rest = [path for path in values if path not in (*dropped, *vanished)]
+    switched_off = [path for path in rest if new.keys.switches_off(path, old.keys, new.values)]
+    result.undecided += await settle(switched_off)
+    others = [path for path in (*faded, *unseen) if path not in (*vanished, *switched_off)]
+    for path in others[:_SPARE_RENDERS]:
+        result.untried += await settle([path])
+    result.untried += others[_SPARE_RENDERS:]
     return result
 
 

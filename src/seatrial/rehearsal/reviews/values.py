@@ -45,6 +45,9 @@ class ValueReview(Observer):
                 result = await find_ignored_values(old, new)
             except HelmLimitError:
                 return ()
+        if result.untried:
+            keys = join_names(map(format_path, result.untried), 3)
+            run.not_checked.append(f"whether {release} still reads {keys} (its new chart names them)")
         if result.undecided:
             keys = join_names(map(format_path, result.undecided), 10)
             run.ledger.open(VALUES, str(release), _unverified(release, install, keys))
