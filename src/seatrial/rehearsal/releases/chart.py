@@ -20,7 +20,7 @@ _IS_IN_CRDS = re.compile(r"(?:[^/]+/)?(?:charts/[^/]+/)*crds/").match
 _LOOKUP = re.compile(r"\{\{[^}]*\blookup\s").search
 _RANDOM = re.compile(r"\b(?:rand[A-Z]\w*|gen[A-Z]\w*|uuidv4|now|htpasswd|bcrypt|shuffle|encryptAES)\b").search
 _DATA_KINDS = frozenset({KIND, *NEVER_DELETED})
-_KIND = re.compile(r"^kind: *(.*?) *$", re.MULTILINE)
+_KIND = re.compile(r"""^kind: *["']?([^\s"']*)""", re.MULTILINE)
 
 
 class LocalChart:
@@ -35,16 +35,20 @@ class LocalChart:
         self._crds_folder: list[Document] | None = None if has_crds_folder else []
         self._reading = asyncio.Lock()
         templates = {name: text for name, text in files.items() if "templates/" in name and "/tests/" not in name}
-        given = (Path(file).read_text(errors="replace") for file in self.values.files if Path(file).is_file())
-        defaults = (text for name, text in files.items() if name.endswith("values.yaml"))
-        # Whatever API or kind the chart can ask for or write is named in here.
-        self.text = "\n".join(
-            [*templates.values(), *defaults, *given, *self.values.assignments, self.values.installed.decode()]
-        )
+        values = [text for name, text in files.items() if name.endswith("values.yaml")]
+        values += [Path(file).read_text(errors="replace") for file in self.values.files if Path(file).is_file()]
+        values += [*self.values.assignments, *self.values.text_assignments, self.values.installed.decode()]
+        self.templates = "\n".join(templates.values())
+        # Whatever API or kind the chart can ask for or write is named in here. So are the user's secret values.
+        self.text = "\n".join([self.templates, *values])
         self.is_random = any(_RANDOM(action) for text in templates.values() for action in text.split("{{")[1:])
         looking = [text for name, text in templates.items() if _LOOKUP(text) and not name.endswith("NOTES.txt")]
+        # A value can hold a template too, and nothing says what that one goes into.
+        is_in_values = any(_LOOKUP(text) for text in values)
         # A lookup that only fills a Secret or a ConfigMap cannot make the upgrade fail or delete.
-        self.lookups_matter = any(set(_KIND.findall(text) or [""]) - {"Secret", "ConfigMap"} for text in looking)
+        self.lookups_matter = is_in_values or any(
+            set(_KIND.findall(text) or [""]) - {"Secret", "ConfigMap"} for text in looking
+        )
         # These templates look something up, and have an object that holds data.
         self.guards_of_data = {text for text in looking if _DATA_KINDS.intersection(_KIND.findall(text))}
 

@@ -11,7 +11,7 @@ from seatrial.installers.deletes import has_keep_policy, identity
 from seatrial.kube import helm_releases as records
 from seatrial.kube.causes import is_conversion_failure
 from seatrial.kube.helm_releases import hook_events, with_release_metadata
-from seatrial.model.crd import CrdDelivery
+from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Json, ObjectRef, as_dict, metadata_of, release_of
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Rule, Severity
@@ -158,28 +158,38 @@ class HelmRunner(SandboxInstaller):
             return
         chart = self.new_chart
         assert chart
-        attempt = await self._helm.roll_back(
-            as_dict(release.old.record), chart, [one.data for one in release.old.manifests]
-        )
+        attempt = await self._helm.roll_back(as_dict(release.old.record), chart, self._recorded())
         release.rolls_back = attempt.error is None
         if attempt.error:
             refusals = await attempt.refusals([*release.old.manifests, *release.old.hooks])
-            if any(is_conversion_failure(one.reply) for one in refusals):
+            certain = [one for one in refusals if not is_conversion_failure(one.reply)]
+            self.findings += rollback_findings(certain)
+            if refusals and not certain:
                 release.rolls_back = None
-                return
-            self.findings += rollback_findings(refusals)
-            if not refusals:
+                message = "`helm rollback` needs a conversion webhook, and none runs in the sandbox."
+                self._report(UNVERIFIED, message, "Try the rollback in a spare cluster.", "rollback")
+            elif not refusals:
                 fix = "To go back, run `helm upgrade` with the old chart and its values."
                 self._report(ROLLBACK_BLOCKED, f"`helm rollback` fails: {attempt.cause}", fix)
 
     async def uninstall(self) -> None:
         release = self.release
         assert self.old_chart
-        attempt = await self._helm.uninstall(self.old_chart)
+        attempt = await self._helm.uninstall(self.old_chart, self._recorded())
         release.upgrades, release.is_rendered = attempt.error is None, True
         release.deleted += await attempt.deleted([*release.old.hooks, *release.old.manifests])
         if attempt.error:
             self._report(UPGRADE_FAILS, f"`helm uninstall` fails: {attempt.cause}")
+
+    def _recorded(self) -> list[object]:
+        """Returns the values and the manifests of both sides, which no message may quote."""
+        sides = self.release.old, self.release.new
+        manifests = [one.data for side in sides for one in (*side.manifests, *side.hooks)]
+        # A CRD's descriptions would hide every word.
+        return [
+            *(as_dict(side.record).get("config") for side in sides),
+            *(data for data in manifests if data["kind"] != KIND),
+        ]
 
     async def _apply_crds_folder(self, chart: LocalChart, side: ReleaseContents, policy: CrdPolicy) -> None:
         """Helm would do this itself at an install, but then sleeps for seconds. Flux does it by itself too."""
@@ -295,8 +305,13 @@ class HelmRunner(SandboxInstaller):
         if lookups and chart.lookups_matter:
             message = f"The chart looks up {join_names(lookups, 3)}, which only your cluster can answer."
             self._report(UNVERIFIED, message, variant="lookup")
-        if (chart.values or chart.values.installed) and (schemas := inspect_chart(chart.path).outside_refs):
-            message = f"{join_names(schemas, 2)} refers to a file or an address, so your values were not held to it."
+        # The defaults of a chart in a folder may be edited, and nobody has installed them yet.
+        has_own_values = chart.values or chart.values.installed or chart.path.is_dir()
+        if has_own_values and (schemas := inspect_chart(chart.path).outside_refs):
+            message = (
+                f"{join_names(schemas, 2)} may refer to a file or an address, "
+                "so the values were held to none of the chart's schemas."
+            )
             self._report(UNVERIFIED, message, "If you trust the chart, run `helm template` with your values.", "schema")
         if attempt.error is None:
             return

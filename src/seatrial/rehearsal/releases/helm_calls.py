@@ -150,14 +150,13 @@ class SandboxHelm:
         return attempt if attempt.error else replace(attempt, record=orjson.loads(output))
 
     async def roll_back(self, record: Json, chart: LocalChart, private: object) -> Attempt:
-        flags, revision = _hook_flags(chart), record.get("version", 1)
+        command = command_on_record("rollback", [self.name, str(record.get("version", 1))], chart, private)
         if chart.install.forces_conflicts and is_server_side(record) and not _is_helm_3():
-            flags.append("--force-conflicts")
-        command = HelmCommand("rollback", flags, [self.name, str(revision)], public=[chart.text], private=private)
+            command = replace(command, flags=[*command.flags, "--force-conflicts"])
         return (await self._call(command))[0]
 
-    async def uninstall(self, chart: LocalChart) -> Attempt:
-        return (await self._call(HelmCommand("uninstall", _hook_flags(chart), [self.name])))[0]
+    async def uninstall(self, chart: LocalChart, private: object) -> Attempt:
+        return (await self._call(command_on_record("uninstall", [self.name], chart, private)))[0]
 
     async def has_record(self) -> bool:
         return await self._last_revision() is not None
@@ -203,6 +202,11 @@ class SandboxHelm:
             except HelmError as failure:
                 error = failure
         return Attempt(self.store, command.verb, error, list(filter(is_by_helm, sandbox.audit.since(mark)))), output
+
+
+def command_on_record(verb: str, arguments: Sequence[str], chart: LocalChart, private: object) -> HelmCommand:
+    """Helm takes no values here, but its error can quote those that its records hold. They are in `private`."""
+    return HelmCommand(verb, _hook_flags(chart), arguments, public=[chart.templates], private=private)
 
 
 def _is_helm_3() -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -13,15 +14,17 @@ from seatrial.model.document import Document, Json, ObjectRef, as_dict
 from seatrial.model.ledger import Ledger
 from seatrial.model.paths import value_at
 from seatrial.model.rules.releases import UNVERIFIED
-from seatrial.rehearsal.observer import ReleaseRun
+from seatrial.rehearsal.observer import ReleaseContents, ReleaseRun
 from seatrial.rehearsal.releases.refusals import about
 from seatrial.rehearsal.releases.store import Store
+from seatrial.rehearsal.reviews.contents import mappings, of_kind, texts
 from seatrial.sandbox.audit import AuditEvent
 from seatrial.schema.compare import has_same_content
 
 # This is the ledger's check. Its subjects are a release and the name of one of its hooks.
 HOOKS = "hooks"
 _DATA = (Resource("", "v1", "namespaces"), Resource("", "v1", "persistentvolumeclaims"))
+_IS_SCRIPT = re.compile(r"\.(sh|bash|py|sql)$").search
 
 
 def is_by_helm(event: AuditEvent) -> bool:
@@ -71,12 +74,13 @@ async def _complete(store: Store, ref: ObjectRef) -> None:
 
 def account_for_hooks(release: ReleaseRun, ledger: Ledger) -> set[str]:
     """Leaves open each upgrade hook whose work could change the result. Returns those that may write CRDs."""
-    before = {_name(one): _commands(one.data) for one in release.old.hooks}
+    before = {_name(one): _work(one, release.old) for one in _upgrade_hooks(release.old)}
+    coming = _upgrade_hooks(release.new)
+    # A hook's name often holds the revision or the version.
+    renamed = [work for name, work in before.items() if name not in map(_name, coming)]
     write_crds = set()
-    for hook in release.new.hooks:
-        if hook.data["kind"] not in ("Job", "Pod") or hook_events(hook.data).isdisjoint(UPGRADE_EVENTS):
-            continue
-        rules, name = list(_rules_of(hook, release)), _name(hook)
+    for hook in coming:
+        rules, name, work = list(_rules_of(hook, release)), _name(hook), _work(hook, release.new)
         if _changes_crds(release) and _allows(rules, CRDS, ("create", "update", "patch")):
             write_crds.add(name)
             reason = "may write CRDs"
@@ -84,10 +88,10 @@ def account_for_hooks(release: ReleaseRun, ledger: Ledger) -> set[str]:
             reason = "may delete objects that hold data"
         elif release.upgrades is False and "pre-upgrade" in hook_events(hook.data) and rules:
             reason = "may clear the way for what is refused"
-        elif release.old.record and name not in before:
+        elif release.old.record and name not in before and work not in renamed:
             reason = "is new in this release"
-        elif release.old.record and before[name] != _commands(hook.data):
-            reason = "runs another command than before"
+        elif release.old.record and before.get(name, work) != work:
+            reason = "runs another command or script than before"
         else:
             continue
         message = f"This upgrade hook {reason}. No pod runs in the sandbox, so its work was not tried."
@@ -104,8 +108,24 @@ def _pod_spec(data: Json) -> Json:
     return as_dict(value_at(data, ("spec", "template", "spec")) or data.get("spec"))
 
 
-def _commands(data: Json) -> list[object]:
-    return [(one.get("command"), one.get("args")) for one in map(as_dict, _pod_spec(data).get("containers") or [])]
+def _upgrade_hooks(side: ReleaseContents) -> list[Document]:
+    pods = (one for one in side.hooks if one.data["kind"] in ("Job", "Pod"))
+    return [one for one in pods if not hook_events(one.data).isdisjoint(UPGRADE_EVENTS)]
+
+
+def _work(hook: Document, side: ReleaseContents) -> list[object]:
+    """Returns what each container runs, and the scripts that the hook mounts from a ConfigMap of the release."""
+    spec, work = _pod_spec(hook.data), list[object]()
+    for one in (*mappings(spec.get("initContainers")), *mappings(spec.get("containers"))):
+        # With no command, the image says what runs. Its tag and its registry change all the time.
+        image = re.split("[:@]", str(one.get("image")).rpartition("/")[2])[0]
+        work.append((one.get("command") or image, one.get("args")))
+    mounted = [value_at(volume, ("configMap", "name")) for volume in mappings(spec.get("volumes"))]
+    for config in of_kind([*side.hooks, *side.manifests], "", "ConfigMap"):
+        if _name(config) in mounted:
+            files = as_dict(config.data.get("data"))
+            work += [text for key, text in files.items() if _IS_SCRIPT(key) or str(text).startswith("#!")]
+    return work
 
 
 def _own(release: ReleaseRun) -> list[Resource]:
@@ -121,14 +141,16 @@ def _rules_of(hook: Document, release: ReleaseRun) -> Iterator[Json]:
     """Reads them from the chart, since a hook's roles are often gone once it has run."""
     account = _pod_spec(hook.data).get("serviceAccountName", "default")
     shipped = [one.data for one in (*release.new.hooks, *release.new.manifests)]
-    roles = {(one["kind"], ObjectRef.of(one).name): one.get("rules") or [] for one in shipped}
+    roles = {(one["kind"], ObjectRef.of(one).name): mappings(one.get("rules")) for one in shipped}
     roles["ClusterRole", "cluster-admin"] = [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]
+    for name in ("admin", "edit"):
+        roles["ClusterRole", name] = [{"apiGroups": [""], "resources": ["persistentvolumeclaims"], "verbs": ["*"]}]
     for binding in (one for one in shipped if one["kind"].endswith("RoleBinding")):
-        if any(as_dict(subject).get("name") == account for subject in binding.get("subjects") or []):
+        if any(subject.get("name") == account for subject in mappings(binding.get("subjects"))):
             role = as_dict(binding.get("roleRef"))
-            yield from map(as_dict, roles.get((role.get("kind"), role.get("name")), []))
+            yield from roles.get((str(role.get("kind")), str(role.get("name"))), [])
 
 
 def _allows(rules: Sequence[Json], resource: Resource, verbs: Sequence[str]) -> bool:
     wanted = {"apiGroups": {resource.group}, "resources": {resource.plural}, "verbs": set(verbs)}
-    return any(all((own | {"*"}) & set(rule.get(key) or ()) for key, own in wanted.items()) for rule in rules)
+    return any(all((own | {"*"}) & set(texts(rule.get(key))) for key, own in wanted.items()) for rule in rules)
