@@ -52,6 +52,16 @@ def test_which_signatures_count(policy, given, missing, shared):
     assert all(words in result.missing[signer] for signer, words in missing.items())
 
 
+def test_a_run_that_has_begun_takes_a_signature_that_has_expired_since_and_one_that_was_made_again():
+    plan = PLAN.model_copy(update={"signers": ["a", "b"], "approvals": ApprovalPolicy(validFor="10h")})
+    given = [
+        Approval(signer, Signature(signer, Path(signer), NOW - timedelta(hours=age)))
+        for signer, age in (("a", 25), ("b", 1))
+    ]
+    assert consent_to(plan, given, 2, NOW, began=NOW - timedelta(hours=20)).missing == {}
+    assert list(consent_to(plan, given, 2, NOW).missing) == ["a"]
+
+
 def test_a_time_counts_only_if_the_same_key_signed_it_for_this_plan(tmp_path):
     plan, other = tmp_path / "plan.json", tmp_path / "other.json"
     first, second = make_key(tmp_path / "first"), make_key(tmp_path / "second")

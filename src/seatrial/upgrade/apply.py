@@ -115,11 +115,12 @@ class Execution:
                 await preflight.require_cluster(self.client, plan)
                 await self._repeat_finished_run(self.record)
                 return
-            now = (self.record and self.record.approved_at) or began or datetime.now(UTC)
+            now = datetime.now(UTC)
+            began = (self.record and self.record.approved_at) or began or now
             signed = fleet.content if fleet else content
             files = signature_files(fleet.path if fleet else path)
             approved = approvals(signed, plan.signers, read_signatures(signed, files), trust)
-            consent = consent_to(fleet.plan if fleet else plan, approved, len(files), now)
+            consent = consent_to(fleet.plan if fleet else plan, approved, len(files), now, began)
             inputs = await self._preflight(plan, path, consent, scratch)
             if self.is_dry_run:
                 return
@@ -130,7 +131,7 @@ class Execution:
             await self.confirm(f"{verb} {plan.name} in cluster {self.client.target.name}?")
             details = {
                 "arguments": [str(path.absolute()), *trust.flags, *self.cluster_flags, *self.run_flags],
-                "approvedAt": now.isoformat(),
+                "approvedAt": began.isoformat(),
                 "earlier": earlier_attempts(self.folder, plan),
                 "checksPassed": inputs.passed_checks,
             }

@@ -40,10 +40,20 @@ class Consent:
         return {key: own for key, own in signers.items() if len(own) > 1}
 
 
-def consent_to(plan: Signable, approvals: Sequence[Approval], files: int, now: datetime) -> Consent:
-    """`files` counts the signatures beside the plan, valid or not."""
+def consent_to(
+    plan: Signable, approvals: Sequence[Approval], files: int, now: datetime, began: datetime | None = None
+) -> Consent:
+    """`files` counts the signatures beside the plan, valid or not.
+
+    Once a run `began`, a signature counts if it had not expired by then. It may have been made again since.
+    """
+
+    def is_fresh(signature: Signature) -> bool:
+        end = expiry_of(plan, signature, now)
+        return end is None or end > (began or now)
+
     given = {signer: [one.signature for one in approvals if one.signer == signer] for signer in plan.signers}
-    fresh = {signer: [one for one in own if not _has_expired(plan, one, now)] for signer, own in given.items()}
+    fresh = {signer: list(filter(is_fresh, own)) for signer, own in given.items()}
     signed = _with_distinct_keys(fresh)
     if not (plan.approvals and plan.approvals.distinct):
         signed |= {signer: own[0] for signer, own in fresh.items() if own and signer not in signed}
@@ -69,11 +79,6 @@ def expiry_of(plan: Signable, signature: Signature, now: datetime) -> datetime |
         return None
     made = signature.made if signature.made and signature.made <= now + _CLOCK_SKEW else plan.created
     return made + timedelta(seconds=parse_duration(plan.approvals.valid_for))
-
-
-def _has_expired(plan: Signable, signature: Signature, now: datetime) -> bool:
-    end = expiry_of(plan, signature, now)
-    return end is not None and end <= now
 
 
 def _with_distinct_keys(candidates: Mapping[str, Sequence[Signature]]) -> dict[str, Signature]:
