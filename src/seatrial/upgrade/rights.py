@@ -61,9 +61,13 @@ async def missing_rights_to_repair(client: Client, found: Stranded) -> list[Find
 
 def _in_each_namespace(access: _Access, plan: Plan) -> list[_Access]:
     """Objects are listed for the whole cluster. But to write them, a role in each of their namespaces is enough."""
-    if access.verb == "list":
+    if access.verb == "list" or access.namespace or access.name:
         return []
     name = f"{access.resource}.{access.group}"
+    # The plan names a copy by its original.
+    for route in (one for hop in reversed(plan.hops) for one in hop.routes):
+        if route.copies_to == name:
+            name = route.crd
     keys = (key for share in plan.shares for key in share.objects.get(name, ()) if "/" in key)
     return [replace(access, namespace=one) for one in sorted({key.partition("/")[0] for key in keys})]
 
@@ -87,6 +91,8 @@ async def _accesses(objects: ObjectClient, plan: Plan) -> AsyncIterator[_Access]
         for route in hop.routes:
             for access in _of_route(route, plan):
                 yield access
+        for access in _to_stop_and_start(hop):
+            yield access
         for install_plan in hop.install_plans:
             async for access in _of_operator(objects, hop, install_plan):
                 yield access
@@ -100,16 +106,30 @@ def _of_route(route: CrdPlan, plan: Plan) -> Iterator[_Access]:
         yield from (replace(definition, verb=verb) for verb in verbs)
     plural, _, group = route.crd.partition(".")
     yield _Access("list", group, plural)
+    if not route.copies_to and (route.moves or route.migrates_first):
+        yield replace(definition, verb="patch", subresource="status")
+    # Roles in single namespaces are enough, and a CRD without objects has no namespace to ask about.
+    if not route.objects:
+        return
     if route.copies_to:
         plural, _, group = route.copies_to.partition(".")
         yield from (_Access(verb, group, plural) for verb in ("get", "create", "patch", "delete"))
     elif route.moves or route.migrates_first:
-        yield replace(definition, verb="patch", subresource="status")
         yield from (_Access(verb, group, plural) for verb in ("get", "patch"))
         if any(field.startswith("status") for field in route.fields):
             crd = plan.crd(route.while_moving)
             if "status" in crd.subresources(crd.reading_version):
                 yield _Access("patch", group, plural, "status")
+
+
+def _to_stop_and_start(hop: Hop) -> Iterator[_Access]:
+    """Without these, the run would fail with the operator down, and so would its rollback."""
+    workloads = hop.operator.workloads if hop.operator else []
+    if workloads:
+        yield _Access("list", "admissionregistration.k8s.io", "mutatingwebhookconfigurations")
+        yield _Access("list", "admissionregistration.k8s.io", "validatingwebhookconfigurations")
+    if hop.order is Order.STOPPED:
+        yield from (_Access("list", "", "pods", namespace=ref.namespace or "") for ref in workloads)
 
 
 async def _of_operator(objects: ObjectClient, hop: Hop, install_plan: InstallPlan) -> AsyncIterator[_Access]:
