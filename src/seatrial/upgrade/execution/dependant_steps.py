@@ -15,7 +15,7 @@ from seatrial.model.findings import Severity
 from seatrial.model.rules.storage import HELM_UNDER_WAY
 from seatrial.model.stopped import stop_on
 from seatrial.rewrite.objects import ObjectState
-from seatrial.storage.dependants.stranded import Referrer, StrandedSearch, at_served_version
+from seatrial.storage.dependants.stranded import Referrer, Stranded, StrandedSearch, at_served_version
 from seatrial.upgrade.dependants import checks
 from seatrial.upgrade.dependants.moves import Moves, backward_moves, forward_moves
 from seatrial.upgrade.dependants.repairer import Repairer, RepairLog, StoredRelease, damaged_finding
@@ -89,6 +89,11 @@ async def move_dependants(hop: HopApply) -> None:
     if run.plan.dependant_policy is DependantPolicy.WAIT:
         await checks.await_owners(run.client, run.plan, run.options.timeout, run.progress, hop.index)
         return
+    await _repair(hop)
+
+
+async def _repair(hop: HopApply) -> Stranded:
+    run = hop.run
     moves = forward_moves(run.compiled, hop.plan.routes)
     moves = moves.possible_under(await checks.live_crds(run.client, moves))
     found = await checks.find_stranded(run.client, moves, run.progress)
@@ -96,16 +101,24 @@ async def move_dependants(hop: HopApply) -> None:
     repairer = _repairer(hop, moves, APPLY)
     await repairer.repair(found)
     stop_on(checks.not_accepted(run.plan, repairer.findings))
+    return found
 
 
 async def require_none_stranded(hop: HopApply) -> None:
     """A dependant that came during the run is repaired, or else stops it: the rollback serves its version again."""
     run = hop.run
+    if not run.options.minds_dependants:
+        return
     if run.plan.dependant_policy is DependantPolicy.REPAIR:
-        await move_dependants(hop)
-    elif run.options.minds_dependants:
+        found = await _repair(hop)
+    else:
         check = checks.DependantCheck(run.plan)
-        stop_on(check.refusals(await check.find(run.client, run.progress, check.by_hop[hop.index])))
+        found = await check.find(run.client, run.progress, check.by_hop[hop.index])
+        stop_on(check.refusals(found))
+    # A place that the preflight could read may not answer now, and no later step looks there.
+    known = {one["id"] for event in run.journal.find("run")[-1:] for one in event.get("findings", [])}
+    known |= {one.id for one in run.warnings}
+    run.warnings += [one for one in found.unverified if one.id not in known]
 
 
 async def await_helm(hop: HopRollback) -> None:
