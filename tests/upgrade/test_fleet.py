@@ -1,16 +1,26 @@
 """One plan and one signature for three real API servers with different objects."""
 
+import asyncio
 import contextlib
 import itertools
 import json
 import shlex
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from seatrial.kube.client import NO_RETRIES
+from seatrial.model.cluster_options import ClusterOptions
+from seatrial.model.progress import Progress
+from seatrial.model.rules.upgrade import STEP_FAILED
+from seatrial.upgrade.apply import Execution
+from seatrial.upgrade.execution.run import RunOptions
+from seatrial.upgrade.fleet.record import FleetRecord
+from seatrial.upgrade.fleet.rollout import Rollout
 from seatrial.upgrade.formats.fleet_plan import FleetFile
+from seatrial.upgrade.formats.record import FLEET, Record
 from tests.support.command import SEATRIAL, in_process
 from tests.support.crds import write
 from tests.support.deployments import deployment
@@ -169,6 +179,36 @@ def test_a_failure_in_the_second_stage_is_rolled_back_and_stops_the_rest(fleet):
     succeeded(in_process(*shlex.split(again.partition(": seatrial ")[2])))
     assert fleet.versions() == [NEW] * 3
     succeeded(fleet.run("rollback"))
+
+
+def test_no_cluster_begins_while_another_is_being_rolled_back(fleet, tmp_path):
+    signed = FleetFile.read(fleet.first.plan_file)
+    together = replace(signed, plan=signed.plan.model_copy(update={"stages": [signed.plan.clusters]}))
+    Record.create(tmp_path, {FLEET: together.plan.encode()})
+    begun, has_failed, has_ended = [], asyncio.Event(), asyncio.Event()
+
+    def execution_of(client, folder, progress):
+        return Execution(client, folder, RunOptions(), progress, None, None)
+
+    async def apply_part(cluster, execution):
+        begun.append(cluster.context)
+        if cluster.context == "staging":
+            execution.findings.append(STEP_FAILED.finding("A step failed."))
+            has_failed.set()
+            await has_ended.wait()
+        else:
+            await has_failed.wait()
+
+    async def run():
+        rollout = Rollout(tmp_path, ClusterOptions(str(fleet.first.kubeconfig)), execution_of, 2, Progress(), None)
+        # The second cluster counts as applied, and the first ends only when the third has had its turn.
+        rollout._note = lambda _, cluster: "applied"
+        turns = iter([lambda: None, has_ended.set, lambda: None])
+        rollout.progress.advance = lambda: next(turns)()
+        await rollout._apply_stage(FleetRecord(tmp_path), together, 0, apply_part)
+
+    asyncio.run(run())
+    assert "prod:us" not in begun
 
 
 def test_a_cluster_that_goes_away_in_the_middle_is_not_done(fleet, monkeypatch):

@@ -76,7 +76,7 @@ class FleetPlanner:
     def _file_of(self, context: str) -> str:
         """The number keeps two contexts apart that differ only in characters which a file's name should not have."""
         folder, name = (
-            re.sub(r"[^A-Za-z0-9_-]+", "-", one).strip("-")[-60:] for one in (self.options.out.stem, context)
+            re.sub(r"[^A-Za-z0-9_-]+", "-", one)[-60:].strip("-") for one in (self.options.out.stem, context)
         )
         return f"{folder or 'plan'}.clusters/{self._contexts.index(context) + 1}-{name}.json"
 

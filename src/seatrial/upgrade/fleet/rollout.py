@@ -12,7 +12,7 @@ from seatrial.kube.concurrency import for_each
 from seatrial.kube.kubeconfig import resolve_target
 from seatrial.model.cluster_options import ClusterOptions
 from seatrial.model.errors import InputError, SeatrialError
-from seatrial.model.findings import Gate
+from seatrial.model.findings import Gate, Severity
 from seatrial.model.progress import Progress
 from seatrial.model.rules.fleet import FLEET_STOPPED
 from seatrial.model.rules.upgrade import IN_PROGRESS, RECORD_DAMAGED
@@ -49,6 +49,8 @@ class Rollout:
     record: FleetRecord | None = None
     # Once it is set, no further cluster begins.
     _is_stopped: bool = False
+    # By context, these are the runs that go on now.
+    _at_work: dict[str, Execution] = field(default_factory=dict)
 
     async def apply(self, fleet: FleetFile, trust: Trust, is_dry_run: bool, retries: bool) -> None:
         with self._collecting_findings():
@@ -99,7 +101,7 @@ class Rollout:
         waiting = [cluster for cluster in stage if outcomes[cluster.context] == NOT_STARTED]
 
         async def apply(cluster: FleetCluster) -> None:
-            if cluster in halfway or not self._is_stopped:
+            if cluster in halfway or not (self._is_stopped or self._is_one_failing()):
                 await self._in_cluster(cluster, record.folder_of(cluster), apply_part)
                 if self._note(record, cluster) != RunStatus.APPLIED or cluster.context in self.findings.causes:
                     self._stop(f"{cluster.context} did not end as applied, so no further cluster begins.")
@@ -111,6 +113,10 @@ class Rollout:
             await self._require_healthy(record, fleet, index - 1)
         await for_each(waiting, apply, self.parallel)
 
+    def _is_one_failing(self) -> bool:
+        """A cluster that has failed stops the fleet only once it is rolled back, which can take minutes."""
+        return any(one.severity is Severity.ERROR for own in self._at_work.values() for one in own.findings)
+
     async def _require_healthy(self, record: FleetRecord, fleet: FleetFile, index: int) -> None:
         """An early cluster of that stage may have gone bad while the others ran, or since the last run."""
 
@@ -119,8 +125,7 @@ class Rollout:
 
         async def look_at(cluster: FleetCluster) -> None:
             await self._in_cluster(cluster, record.folder_of(cluster), verify)
-            self._note(record, cluster)
-            if cluster.context in self.findings.causes:
+            if self._note(record, cluster) != RunStatus.APPLIED or cluster.context in self.findings.causes:
                 self._stop(f"Stage {index + 1} is not known to be healthy, so stage {index + 2} does not begin.")
 
         await for_each(fleet.plan.stages[index], look_at, self.parallel)
@@ -147,7 +152,7 @@ class Rollout:
                     await for_each(stage, partial(self._undo, record), self.parallel)
 
     async def _undo(self, record: FleetRecord, cluster: FleetCluster) -> None:
-        if not Record.is_in(record.folder_of(cluster)):
+        if record.row(cluster).record is None:
             self.findings.add(cluster.context, [RECORD_DAMAGED.finding(record.row(cluster).detail)])
             return
         await self._in_cluster(cluster, record.folder_of(cluster), lambda _, execution: execution.roll_back())
@@ -162,10 +167,12 @@ class Rollout:
             async with Client(resolve_target(replace(self.cluster, context=context))) as client:
                 execution = self.execution_of(client, folder, ClusterProgress(self.progress, context))
                 execution.is_dry_run, execution.confirm = is_dry_run, _is_confirmed
+                self._at_work[context] = execution
                 await work(cluster, execution)
             report = report_of(execution)
             if keeps_warnings or report.fails(Gate.ERROR):
                 self.findings.add_report(context, report)
+        self._at_work.pop(context, None)
 
     def _note(self, record: FleetRecord, cluster: FleetCluster) -> str:
         """Journals how the work on a cluster ended, and returns where it stands."""
