@@ -87,6 +87,8 @@ class FleetRecord:
                 return ClusterRow(cluster.context, stage, DAMAGED, detail=state.record.journal.damage, record=folder)
         except UpgradeStoppedError as error:
             return ClusterRow(cluster.context, stage, DAMAGED, detail=str(error), record=folder)
+        if state.record.plan_digest != cluster.digest:
+            return ClusterRow(cluster.context, stage, DAMAGED, detail=f"{folder} is the record of another plan.")
         status, steps = state.record.status, state.record.journal.find("step")
         detail = cause or state.cause
         if status in UNDER_WAY and steps and (state.is_running or not detail):
@@ -113,12 +115,17 @@ class FleetRecord:
         words = applies[-1]["arguments"] if applies else ["PLAN", "--allowed-signers", "FILE"]
         go_on, outcomes = ["seatrial", "apply", *words, "--record", folder], {row.outcome for row in rows}
         commands = []
-        if RunStatus.ROLLED_BACK in outcomes:
+        changed = [row.context for row in rows if row.outcome not in (NOT_STARTED, RunStatus.ROLLED_BACK)]
+        asked_back = runs[-1].get("clusters", []) if runs else []
+        if set(asked_back) & set(changed):
+            only = ["--cluster", *asked_back] if len(asked_back) == 1 else []
+            commands.append(NextCommand("To finish the rollback", [*undo, *only]))
+        elif RunStatus.ROLLED_BACK in outcomes:
             again = join_names(row.context for row in rows if row.outcome == RunStatus.ROLLED_BACK)
             commands.append(NextCommand(f"To try {again} again, and go on", [*go_on, "--retry"]))
         elif outcomes != {RunStatus.APPLIED}:
             commands.append(NextCommand("To go on", go_on))
-        if changed := [row.context for row in rows if row.outcome not in (NOT_STARTED, RunStatus.ROLLED_BACK)]:
+        if set(changed) - set(asked_back):
             commands.append(NextCommand(f"To take back {join_names(changed)}", undo))
             if len(changed) > 1:
                 commands.append(NextCommand("To take back one", [*undo, "--cluster", changed[-1]]))

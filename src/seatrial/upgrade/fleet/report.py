@@ -61,7 +61,7 @@ class _MergedAnswers:
     def add(self, context: str, answers: Iterable[Answer]) -> None:
         self._clusters += 1
         for answer in answers:
-            for line in answer.lines:
+            for line in dict.fromkeys(answer.lines):
                 self._contexts[answer.question][line].append(context)
 
     def answers(self, most: int | None) -> list[Answer]:

@@ -67,7 +67,9 @@ def after_rollback(record: Record) -> list[str]:
         lines.append(f"In the plan's folder, `{command}` does that.")
     if not lines and any(notice.manifests for notice in plan.notices or []):
         lines.append("The old release also takes the changed manifests, so nobody needs to change them back.")
-    if releases := sorted({one["release"] for one in record.journal.find(REPAIR, phase=ROLLBACK)}):
+    # The journal names a release before its write, which the server may then have refused.
+    left = {one.get("dependant") for event in record.journal.find("warned") for one in event["findings"]}
+    if releases := sorted({one["release"] for one in record.journal.find(REPAIR, phase=ROLLBACK)} - left):
         lines.append(f"Helm's records of these releases are back at the old version: {join_names(releases)}.")
     return lines
 

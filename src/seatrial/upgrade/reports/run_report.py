@@ -9,6 +9,7 @@ from seatrial.model.ledger import Ledger
 from seatrial.model.rules.upgrade import OPERATOR_UNVERIFIED
 from seatrial.model.text import join_names
 from seatrial.upgrade.execution.operator_steps import OPERATOR_CHECK
+from seatrial.upgrade.execution.own_checks import LOG
 from seatrial.upgrade.execution.run import APPLY
 from seatrial.upgrade.formats.plan import Action, Hop, Order
 from seatrial.upgrade.formats.record import Record, RunStatus
@@ -104,9 +105,10 @@ def not_checked(record: Record) -> list[str]:
 
 
 def secrets_in_record(record: Record) -> str:
+    printed = f" So may what your checks printed, in {LOG}." if (record.folder / LOG).exists() else ""
     return (
         "The record holds no Secret. Its objects, its CRDs and the operator's old manifests may hold passwords, in "
-        f"snapshot.jsonl, objects.jsonl and state-*.json. {_WHEN}, keep the report, and "
+        f"snapshot.jsonl, objects.jsonl and state-*.json.{printed} {_WHEN}, keep the report, and "
         f"delete the folder {record.folder}."
     )
 
@@ -120,9 +122,10 @@ def secrets_in_cluster(record: Record) -> list[str]:
             continue
         for by_helm in (one for one in hop.install_plans if one.by == "helm"):
             selector = f"owner=helm,name={by_helm.release},status in (superseded,failed)"
+            namespace = by_helm.storage_namespace or by_helm.namespace
             found.append(
                 f"Helm keeps the values and the Secrets of each earlier revision of {by_helm.release}. {_WHEN}: "
-                f"kubectl delete secret --namespace {by_helm.namespace} --selector '{selector}'"
+                f"kubectl delete secret --namespace {namespace} --selector '{selector}'"
             )
         # A rollback deletes its copies.
         if install_plan.by == "manifests" and record.status is not RunStatus.ROLLED_BACK:

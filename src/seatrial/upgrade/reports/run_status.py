@@ -73,7 +73,8 @@ class RunState:
         begun, done = (journal.find(event, phase=phase, hop=hop, step=step) for event in ("step", "done"))
         if not begun:
             return StepRun(phase, hop, step, text, "to do")
-        if done:
+        # A step can be taken again, by a resumed run or at a second place in a rollback.
+        if done and journal.events.index(done[-1]) > journal.events.index(begun[-1]):
             return StepRun(phase, hop, step, text, "done", time_of(begun[0]), time_of(done[0]))
         is_running = self.is_running and begun[-1] is journal.find("step")[-1]
         return StepRun(phase, hop, step, text, "running" if is_running else "stopped", time_of(begun[0]))
@@ -84,9 +85,10 @@ class RunState:
         for event in self.record.journal.events:
             is_down = bool(spans) and spans[-1][1] is None
             step = event.get("step")
+            is_started = event["event"] == "done" and step in (Action.OPERATOR, RollbackStep.OPERATOR)
             if event["event"] == "step" and step in (Action.STOP, RollbackStep.STOP) and not is_down:
                 spans.append((time_of(event), None))
-            elif event["event"] == "done" and step in (Action.OPERATOR, RollbackStep.OPERATOR) and is_down:
+            elif is_down and (is_started or event["event"] == "withdrawn"):
                 spans[-1] = (spans[-1][0], time_of(event))
         return spans
 
@@ -97,11 +99,11 @@ class RunState:
 
     @property
     def cause(self) -> str:
-        """Says why the run last halted, unless it has gone on since and been applied."""
-        halts = self.record.journal.find("halted")
-        if not halts or self.record.status is RunStatus.APPLIED:
+        """Says why the run last halted, unless it has gone on since and done what was asked."""
+        halts, status = self.record.journal.find("halted"), self.record.status
+        if not halts or (self.record.journal.find("applied") and status is not RunStatus.PARTLY_ROLLED_BACK):
             return ""
-        first = (halts[-1] if self.record.status is RunStatus.PARTLY_ROLLED_BACK else halts[0])["findings"][0]
+        first = (halts[-1] if status is RunStatus.PARTLY_ROLLED_BACK else halts[0])["findings"][0]
         return ": ".join(filter(None, [subject_of(first), first["message"]]))
 
     def next_commands(self) -> list[NextCommand]:
