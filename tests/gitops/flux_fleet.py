@@ -16,13 +16,15 @@ PROBE = """apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
 data:
   seen: {{ toJson .Values | quote }}
 """
 CRD_POLICIES = {
     "default": {},
     "skip": {"crds": "Skip"},
-    "create": {"crds": "Create"},
+    "create": {"crds": "Create", "serverSideApply": "disabled"},
+    "server-side": {"serverSideApply": "enabled"},
     "replace": {"crds": "CreateReplace"},
 }
 RENAMES = {
@@ -57,7 +59,8 @@ REINSTALLED = {*RENAMES, "chart-name", "object-name"}
 DELETED_CLAIMS = {"ignored", "pruned", "cascaded", "deleted-by-policy"}
 # These are the fields of the CRDs that the cluster has after the change, by the first word of their group.
 CRD_FIELDS = {
-    "default": {"Widget": ["size"], "Gadget": ["shape", "size"]},
+    "default": {"Widget": ["shape", "size"], "Gadget": ["shape", "size"]},
+    "server-side": {"Widget": ["shape", "size"], "Gadget": ["shape", "size"]},
     "skip": {"Widget": ["size"]},
     "create": {"Widget": ["size"], "Gadget": ["shape", "size"]},
     "replace": {"Widget": ["shape", "size"], "Gadget": ["shape", "size"]},

@@ -6,7 +6,7 @@ from seatrial.gitops.patterns import Patterns
 from seatrial.model.crd import CrdDelivery
 from tests.gitops import flux_fleet as fleet
 from tests.support.gitops import change_since, flux_kustomization, helm_release, resource, source, warnings_of
-from tests.support.sources import OLD, write_files
+from tests.support.sources import NEW, OLD, write_files
 from tests.support.web import Files, serving
 
 URL = "https://git.example.com/platform/fleet"
@@ -39,7 +39,8 @@ def test_seatrial_predicts_what_the_real_controllers_do(repository, tmp_path):
         if crd := pair.old if pair.new.delivery is CrdDelivery.CRDS_FOLDER else pair.new:
             fields = sorted(crd.schema("v1")["properties"]["spec"]["properties"])
             crds.setdefault(crd.group.partition(".")[0], {})[crd.kind] = fields
-    assert crds == fleet.CRD_FIELDS
+    # Only the cluster knows whether a release is applied on the server. One that Flux 2.8 installed is.
+    assert crds == fleet.CRD_FIELDS | {"default": fleet.CRD_FIELDS["create"]}
 
 
 @pytest.mark.parametrize(
@@ -115,3 +116,14 @@ def test_a_source_is_this_repository_only_if_its_address_says_so(site, repositor
 def test_the_last_pattern_that_matches_a_file_or_its_folder_decides(text, ignored):
     paths = {"a.yaml", "apps/a.yaml", "apps/crds/a.yaml", "docs/crds/a.yaml"}
     assert set(filter(Patterns([(".", text)]).match, paths)) == ignored
+
+
+@pytest.mark.parametrize(("is_disabled", "delivery"), [(False, CrdDelivery.UNKNOWN), (True, CrdDelivery.CRDS_FOLDER)])
+def test_a_hook_that_is_switched_off_replaces_no_crd(is_disabled, delivery, repository):
+    rules = [{"resources": ["customresourcedefinitions"], "verbs": ["create", "patch"]}]
+    role = resource("rbac.authorization.k8s.io/v1", "ClusterRole", rules=rules)
+    role["metadata"]["annotations"] = {"helm.sh/hook": "pre-upgrade"}
+    release = fleet.release("widgets", "charts/widgets", upgrade={"disableHooks": is_disabled})
+    repository.commit(release | fleet.chart("charts/widgets", **{"crds/a.yaml": OLD, "templates/role.yaml": role}))
+    write_files(fleet.chart("charts/widgets", version="2.0.0", **{"crds/a.yaml": NEW}))
+    assert [pair.new.delivery for pair in change_since().pairs] == [delivery]

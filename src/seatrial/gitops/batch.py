@@ -15,7 +15,7 @@ from seatrial.model.crd import Crd, CrdDelivery
 from seatrial.model.document import Document, Location, ObjectRef, canonical, group_and_kind
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.paths import value_at
-from seatrial.model.release import SourceSummary
+from seatrial.model.release import CrdPolicy, SourceSummary
 from seatrial.model.rules import releases
 from seatrial.model.rules.crds import HELM_SKIPS_CRD
 from seatrial.model.source import ManifestSource, SourceOptions
@@ -24,6 +24,10 @@ from seatrial.rehearsal.scenario import ClusterState, Scenario
 from seatrial.sources.objects import ObjectRole, SourceObject
 from seatrial.validation.findings import SCHEMA_CHANGES
 
+_FLUX_MAY_SKIP = (
+    "It changes, and lies in the chart's crds/ folder. Flux keeps the old one, unless it applies this release on the "
+    "server."
+)
 _FLUX_FIX = "Set spec.upgrade.crds: CreateReplace in the HelmRelease, or apply the CRDs yourself first."
 _LIVE_FIX = "Check this release against its cluster: seatrial check cluster: helm:CHART@VERSION --values FILE"
 
@@ -119,7 +123,8 @@ class Batch:
             return finding
         node = upgrade.sources[0].node
         if finding.rule == HELM_SKIPS_CRD.name and node.deployable.policy.tool == "Flux":
-            return replace(finding, fix=_FLUX_FIX)
+            is_create = node.deployable.policy.crds[1] is CrdPolicy.CREATE
+            return replace(finding, message=_FLUX_MAY_SKIP if is_create else finding.message, fix=_FLUX_FIX)
         missing = next((one.remedy for one in node.deployable.missing_values), "")
         remedy = variables_remedy(node.unknown_variables) if node.unknown_variables else missing
         if finding.rule == releases.UPGRADE_FAILS.name and remedy:

@@ -3,9 +3,8 @@
 import io
 import re
 import tarfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import orjson
 
@@ -30,6 +29,8 @@ from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.reading import decode, parse
 from seatrial.model.release import ChartInstall, CrdPolicy
 from seatrial.model.source import ChartValues, ManifestSource, SourceForm, SourceOptions
+from seatrial.rehearsal.reviews.value_keys import merged
+from seatrial.sources.chart_files import chart_files
 from seatrial.sources.files import CHART, archive_files
 from seatrial.sources.helm import render_chart
 from seatrial.sources.templates import documents_of
@@ -37,8 +38,6 @@ from seatrial.sources.templates import documents_of
 _HOLDS_CRD = re.compile(rf"""kind["']? *: *["']?{KIND}\b""".encode()).search
 _ASKED_TYPE = re.compile(rb'APIVersions\.Has +"([^"]+)"')
 _VALUES = "values.yaml"
-_DEEPEST_ARCHIVE = 8
-
 _IS_RELEASE_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,51}[a-z0-9])?").fullmatch
 _DEEPEST_DEPENDENCY = 8
 
@@ -68,6 +67,7 @@ class HelmSettings:
     api_versions: tuple[str, ...] = ()
     # If charts/ has a copy of every dependency, the tool renders those, whatever versions Chart.yaml asks for.
     prefers_vendored: bool = False
+    runs_hooks: bool = True
 
 
 @dataclass(frozen=True)
@@ -231,13 +231,15 @@ def _template(chart: Path, name: str, settings: HelmSettings, served: tuple[str,
     for file, values in zip(files, settings.values, strict=True):
         file.write_bytes(_packaged_values(chart, values) if isinstance(values, PackagedValues) else values)
     given = ChartValues(tuple(map(str, files)), settings.assignments, settings.text_assignments)
-    install = ChartInstall(ManifestSource(SourceForm.HELM, name, str(chart), values=given), namespace, release)
+    source = ManifestSource(SourceForm.HELM, name, str(chart), values=given)
+    install = ChartInstall(source, namespace, release, runs_hooks=settings.runs_hooks)
     try:
         documents = list(render_chart(install.chart, options))
     except SeatrialError as error:
         return RenderResult(failure=str(error), install=install)
     deliveries = {CrdDelivery.CRDS_FOLDER: settings.crds_folder, CrdDelivery.TEMPLATE: settings.templates}
-    if settings.crds_folder is CrdDelivery.CRDS_FOLDER and any(_lets_hook_apply_crds(one) for one, _ in documents):
+    has_crd_hook = settings.runs_hooks and any(_lets_hook_apply_crds(one) for one, _ in documents)
+    if settings.crds_folder is CrdDelivery.CRDS_FOLDER and has_crd_hook:
         deliveries[CrdDelivery.CRDS_FOLDER] = CrdDelivery.UNKNOWN
         install = replace(install, crds=CrdPolicy.REPLACE)
     delivered = [(one, mapped) for one, delivery in documents if (mapped := deliveries.get(delivery, delivery))]
@@ -246,7 +248,7 @@ def _template(chart: Path, name: str, settings: HelmSettings, served: tuple[str,
 
 def chart_values(chart: Path) -> bytes:
     """Returns the values.yaml of a chart's folder or archive."""
-    return next((content for path, content in _files(chart) if str(path) == _VALUES), b"")
+    return next((content or b"" for path, content in chart_files(chart, _VALUES) if str(path) == _VALUES), b"")
 
 
 def _with_defaults(archive: Path, settings: HelmSettings, scratch: Path) -> Path:
@@ -265,19 +267,18 @@ def _with_defaults(archive: Path, settings: HelmSettings, scratch: Path) -> Path
 
 
 def merged_values(texts: list[bytes]) -> Json:
-    def merge(under: Json, over: Json) -> Json:
-        shared = (key for key, value in over.items() if isinstance(value, dict) and isinstance(under.get(key), dict))
-        return under | over | {key: merge(under[key], over[key]) for key in shared}
-
     values: Json = {}
     for text in texts:
         for document in parse(decode(text, _VALUES), _VALUES, allow_joined=True):
-            values = merge(values, as_dict(document.data))
+            values = merged(values, as_dict(document.data))
     return values
 
 
 def _lets_hook_apply_crds(document: Document) -> bool:
-    """Some charts get round Helm with a Job that applies their crds/ folder before each upgrade. This is its role."""
+    """Some charts get round Helm with a Job that applies their crds/ folder before each upgrade. This is its role.
+
+    Only running the Job shows what it writes, so the review of the hooks leaves it unverified.
+    """
     data = document.data
     if data["kind"] != "ClusterRole" or "pre-upgrade" not in text_at(data, "metadata", "annotations", "helm.sh/hook"):
         return False
@@ -300,14 +301,16 @@ def _contents_of(chart: Path) -> ChartContents:
     asked: list[bytes] = []
     is_any_kind = has_optional_crds = False
     name, questions = "", 0
-    for path, content in _files(chart):
+    for path, content in chart_files(chart):
+        if content is None:
+            continue
         if str(path) == CHART:
             name = "".join(text_at(one.data, "name") for one in parse(decode(content, CHART), CHART, allow_joined=True))
         if "templates" in path.parts or path.name == _VALUES:
             questions += content.count(b"APIVersions")
             asked += _ASKED_TYPE.findall(content)
         if _HOLDS_CRD(content):
-            has_optional_crds |= path.parts[0] != "crds"
+            has_optional_crds |= path.parts[:1] != ("crds",)
         if "templates" not in path.parts or path.name == "NOTES.txt":
             continue
         for document in documents_of(content.decode(errors="replace")):
@@ -317,23 +320,3 @@ def _contents_of(chart: Path) -> ChartContents:
             is_any_kind |= document.is_any_kind and not path.name.startswith("_")
     types = frozenset(one.decode(errors="replace") for one in asked)
     return ChartContents(name, frozenset(kinds), is_any_kind, has_optional_crds, types, questions > len(asked))
-
-
-def _files(chart: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
-    if chart.is_file():
-        yield from _unpacked(PurePosixPath(), chart.read_bytes(), _DEEPEST_ARCHIVE)
-        return
-    for file in filter(Path.is_file, chart.rglob("*")):
-        yield from _with_subchart(PurePosixPath(file.relative_to(chart)), file.read_bytes(), _DEEPEST_ARCHIVE)
-
-
-def _with_subchart(path: PurePosixPath, content: bytes, depth: int) -> Iterator[tuple[PurePosixPath, bytes]]:
-    if path.suffix == ".tgz" and path.parent.name == "charts" and depth:
-        yield from _unpacked(path, content, depth - 1)
-    elif path.parts:
-        yield path, content
-
-
-def _unpacked(folder: PurePosixPath, archive: bytes, depth: int) -> Iterator[tuple[PurePosixPath, bytes]]:
-    for name, content in archive_files(archive):
-        yield from _with_subchart(folder / name.partition("/")[2], content, depth)

@@ -81,7 +81,10 @@ def _policy(spec: Json, ref: ObjectRef, settings: HelmSettings) -> SyncPolicy:
 
 def _upgrade_policy(spec: Json) -> CrdPolicy:
     """Flux's documentation says that the default is Skip. Its controller takes Create."""
-    return _CRD_POLICIES.get(text_at(spec, "upgrade", "crds"), CrdPolicy.CREATE)
+    policy = _CRD_POLICIES.get(text_at(spec, "upgrade", "crds"), CrdPolicy.CREATE)
+    # A server-side apply writes a CRD whether or not it is there.
+    is_on_server = text_at(spec, "upgrade", "serverSideApply") == "enabled"
+    return CrdPolicy.REPLACE if policy is CrdPolicy.CREATE and is_on_server else policy
 
 
 def _install_policy(spec: Json) -> CrdPolicy:
@@ -126,6 +129,7 @@ def _helm_settings(spec: Json, ref: ObjectRef, lookup: Lookup) -> tuple[HelmSett
         crds_folder=_crds_folder(spec),
         templates=CrdDelivery.TEMPLATE,
         kube_version=lookup.repository.kube_version,
+        runs_hooks=value_at(spec, ("upgrade", "disableHooks")) is not True,
     )
     return settings, missing
 
@@ -256,7 +260,6 @@ def _as_flux_runs(deployable: Deployable, spec: Json, lookup: Lookup) -> Deploya
             rendering.install,
             takes_ownership=value_at(spec, ("upgrade", "disableTakeOwnership")) is not True,
             forces_conflicts=True,
-            runs_hooks=value_at(spec, ("upgrade", "disableHooks")) is not True,
             post_renderer=post_render if renderers else None,
         )
         documents = rendering.documents
@@ -267,5 +270,5 @@ def _as_flux_runs(deployable: Deployable, spec: Json, lookup: Lookup) -> Deploya
             documents = [*((one, CrdDelivery.TEMPLATE) for one in managed), *others]
         return replace(rendering, documents=documents, install=install)
 
-    flags = [value_at(spec, ("upgrade", key)) for key in ("disableTakeOwnership", "disableHooks")]
-    return replace(deployable, fingerprint=fingerprint(deployable.fingerprint, renderers, flags), render=render)
+    inputs = fingerprint(deployable.fingerprint, renderers, value_at(spec, ("upgrade", "disableTakeOwnership")))
+    return replace(deployable, fingerprint=inputs, render=render)
