@@ -186,3 +186,36 @@ def test_references_to_a_version_that_goes_are_found_at_their_lines(repository):
     found = [(one.rule, one.location.file, one.fix) for one in change_since().findings]
     files = ("apps/kustomization.yaml", "apps/owned.yaml", "cluster/apps.yaml")
     assert sorted(found) == [("reference-unserved", file, "Name the version v2.") for file in files]
+
+
+def test_the_top_of_another_source_is_not_the_top_of_this_repository(repository):
+    upstream = source("OCIRepository", "manifests", url="oci://registry.example.com/flux", ref={"tag": "v2.4.0"})
+    flux = flux_kustomization("./", "flux", sourceRef={"kind": "OCIRepository", "name": "manifests"})
+    repository.commit(
+        {
+            "cluster/flux.yaml": [upstream, flux],
+            "cluster/sync.yaml": flux_kustomization("./cluster", "cluster"),
+            "cluster/apps.yaml": flux_kustomization("./apps", "apps"),
+            "apps/basket.yaml": widget("basket"),
+        }
+    )
+    repository.edit("apps/basket.yaml", "basket", "crate")
+    assert [pair.node.name for pair in change_since().inputs] == ["Kustomization system/apps"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "grant"),
+    [
+        ("ClusterRoleBinding", {"roleRef": {"kind": "ClusterRole", "name": "cluster-admin"}}),
+        ("ClusterRole", {"rules": [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]}),
+    ],
+)
+def test_an_operator_with_every_right_may_install_the_crds_that_are_named_like_it(kind, grant, repository):
+    for name, api_version in (("Volume", "storehouse.io/v1"), ("Certificate", "cert-manager.io/v1")):
+        write_files({f"{name}.yaml": resource(api_version, name)})
+    pod = {"spec": {"containers": [{"name": "manager", "image": "acme/storehouse-manager:1.0.0"}]}}
+    operator = resource("apps/v1", "Deployment", spec={"template": pod})
+    repository.commit({"operator.yaml": [operator, resource("rbac.authorization.k8s.io/v1", kind, **grant)]})
+    repository.edit("operator.yaml", "1.0.0", "2.0.0")
+    [warning] = warnings_of(change_since())
+    assert "may install the CRDs of Volume when it starts" in warning

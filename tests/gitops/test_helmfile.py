@@ -167,3 +167,13 @@ def test_a_release_is_uninstalled_by_installed_false_and_not_by_leaving_the_file
     repository.commit(files)
     (repository.root / "helmfile.yaml").write_text(releases.replace("true", "false"))
     assert [(one.rule, one.object.name) for one in change_since().findings] == [("release-deletes-data", "a")]
+
+
+def test_a_bump_does_not_name_the_other_releases_that_cannot_be_rendered(repository):
+    values = """['{{ requiredEnv "TOP" }}/values.yaml']"""
+    releases = [f"- {{name: {name}, chart: ./echo, version: 1.0.{n}, values: {values}}}" for n, name in enumerate("ab")]
+    repository.commit(ECHO | {"helmfile.yaml.gotmpl": "\n".join(["releases:", *releases])})
+    repository.edit("helmfile.yaml.gotmpl", "1.0.1", "2.0.0")
+    (warning,) = warnings_of(change_since())
+    assert "helmfile release b changed" in warning
+    assert "it needs the variables TOP" in warning

@@ -20,6 +20,7 @@ from seatrial.model.document import Json, as_dict, canonical
 from seatrial.model.errors import SeatrialError
 from seatrial.model.reading import parse
 from seatrial.model.source import ArgoCluster
+from seatrial.rehearsal.reviews.value_keys import merged
 
 MOST_APPLICATIONS = 5_000
 _ASKS = {
@@ -191,7 +192,7 @@ class Generators:
 
     def _product(self, row: Json, column: Json) -> Json:
         if self._is_go:
-            return as_dict(merged(column, row))
+            return merged(column, row)
         row, column = _flat(row), _flat(column)
         if clashes := [key for key, value in row.items() if column.get(key, value) != value]:
             raise SeatrialError(f"both generators of its matrix set {clashes[0]}, which Argo CD refuses")
@@ -214,13 +215,6 @@ class Generators:
 
 def kind_of(generator: Any) -> str:
     return next((key for key, value in as_dict(generator).items() if key != "selector" and value is not None), "")
-
-
-def merged(base: Any, override: Any) -> Any:
-    """Mappings merge key by key. Anything else is replaced."""
-    if not (isinstance(base, dict) and isinstance(override, dict)):
-        return override
-    return base | {key: merged(base.get(key), value) for key, value in override.items()}
 
 
 def _by_keys(found: list[Params], keys: list[str]) -> dict[bytes, Params]:

@@ -12,7 +12,6 @@ from seatrial.gitops.argo_generators import (
     UnknownClustersError,
     UnknownInputError,
     kind_of,
-    merged,
 )
 from seatrial.gitops.argo_sync import FINALIZER, has_finalizer
 from seatrial.gitops.argo_templates import NO_VALUE
@@ -22,6 +21,7 @@ from seatrial.model.document import Document, Json, ObjectRef, as_dict, metadata
 from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import value_at
 from seatrial.model.reading import parse
+from seatrial.rehearsal.reviews.value_keys import merged
 
 
 def application_set(document: Document, lookup: Lookup) -> Iterator[Deployable]:

@@ -166,7 +166,7 @@ class _Search:
             group_and_kind(one.data) for one in find_edits(comparison, cluster).values() if not is_of_gitops_tool(one)
         }
         for pair in (pair for pair in comparison.changed if pair.new and pair.node.is_in(cluster)):
-            groups = self_installed_groups(pair)
+            groups = self_installed_groups(pair, index.types)
             has_policy = any(one.data["kind"].endswith("AdmissionPolicy") for one in pair.node.documents)
             own = {crd.group for crd in pair.node.crds.values()} if has_policy or self._runs_operators else set()
             comparison.render_files(cluster, index.naming_groups(groups | own))
@@ -194,7 +194,7 @@ class _Search:
     def _await_operators(self, cluster: str, objects: ClusterObjects) -> None:
         defined = self._comparison.defined(cluster)
         for pair in (pair for pair in self._places if pair.node.is_in(cluster)):
-            groups = self_installed_groups(pair)
+            groups = self_installed_groups(pair, self._comparison.after.index.types)
             own = (one.document for one in objects.deployed if group_and_kind(one.document.data)[0] in groups)
             if groups and (documents := [one for one in own if group_and_kind(one.data) not in defined]):
                 finding = self_installed(pair, documents, self._places[pair])

@@ -17,7 +17,7 @@ from seatrial.model.paths import value_at
 
 _REFERRED_KINDS = ("ConfigMap", "Secret", "ArtifactGenerator")
 _SEARCH_BATCH = 4
-_COMMON_WORDS = frozenset({"io", "com", "dev", "org", "net", "sh", "k8s", "x", "networking", "storage", "toolkit"})
+COMMON_WORDS = frozenset({"io", "com", "dev", "org", "net", "sh", "k8s", "x", "networking", "storage", "toolkit"})
 # These groups are not named after their charts. It only decides which charts are tried first.
 _CHART_WORDS = {
     "monitoring.coreos.com": ("prometheus",),
@@ -280,7 +280,7 @@ def _likely(pairs: list[NodePair], types: set[tuple[str, str]]) -> list[NodePair
 
 def _chart_words(types: set[tuple[str, str]]) -> set[str]:
     """Returns the words that the name of a chart with these CRDs may have."""
-    words = {word for group, _ in types for word in (*_CHART_WORDS.get(group, ()), *_words(group))} - _COMMON_WORDS
+    words = {word for group, _ in types for word in (*_CHART_WORDS.get(group, ()), *_words(group))} - COMMON_WORDS
     return words | {f"{kind.lower()}s" for _, kind in types if kind}
 
 

@@ -14,7 +14,7 @@ from seatrial.gitops.charts import HelmSettings, local_chart
 from seatrial.gitops.deployable import NAMES_SOURCE, Deployable, file_ids, text_at, unrenderable
 from seatrial.gitops.file_index import FileIndex
 from seatrial.gitops.flux import KUSTOMIZE_GROUP
-from seatrial.gitops.flux_sources import folder_named
+from seatrial.gitops.flux_sources import folder_named, is_own_source
 from seatrial.gitops.folders import overlay, plain_files
 from seatrial.gitops.kustomize import overlay_inputs
 from seatrial.gitops.lookup import Repository
@@ -51,7 +51,7 @@ class EntryPoints:
         self._named_in: dict[str, set[str]] = defaultdict(set)
         for path in files:
             for document in index.documents(path):
-                for folder in _folders_named(document, repository):
+                for folder in _folders_named(document, repository, index):
                     self._named_in[folder].add(path)
         deployers = [path for path, own in self._inputs.items() if not index.deploying_folders.isdisjoint(own)]
         # Flux manages itself: the Kustomization of a cluster lies in the folder that it names.
@@ -183,10 +183,14 @@ class ClusterNames:
         return next((self._names[one] for one in (path, *_parents(path)) if one in self._names), "")
 
 
-def _folders_named(document: Document, repository: Repository) -> list[str]:
+def _folders_named(document: Document, repository: Repository, index: FileIndex) -> list[str]:
     data = document.data
     if group_and_kind(data) == _FLUX_KUSTOMIZATION and text_at(data, "spec", "path"):
-        return [folder_named(data.get("spec"))]
+        folder, reference = folder_named(data.get("spec")), data["spec"].get("sourceRef")
+        sources = index.written.get((text_at(reference, "kind"), text_at(reference, "name")), [])
+        # The top of another source, as of Flux's own manifests, would claim every file of this repository.
+        is_foreign = folder == "." and sources and not any(is_own_source(one, folder, repository) for _, one in sources)
+        return [] if is_foreign else [folder]
     if (
         data["kind"] == "HelmRelease"
         and text_at(data, "spec", "chart", "spec", "sourceRef", "kind") != "HelmRepository"

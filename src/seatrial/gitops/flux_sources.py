@@ -9,7 +9,7 @@ from typing import Any
 
 from seatrial.gitops.deployable import Deployable, is_branch, list_at, text_at
 from seatrial.gitops.folders import in_repository
-from seatrial.gitops.lookup import Lookup
+from seatrial.gitops.lookup import Lookup, Repository
 from seatrial.gitops.patterns import Patterns
 from seatrial.gitops.remotes import Remotes
 from seatrial.gitops.snapshot import Snapshot, folder_of, is_within, join
@@ -17,6 +17,7 @@ from seatrial.model.document import Document, Location, ObjectRef
 from seatrial.model.errors import SeatrialError
 
 SOURCES = "source.toolkit.fluxcd.io"
+_REVISION_FIELDS = ("commit", "digest", "name", "semver", "tag", "branch")
 _IGNORE_FILE = ".sourceignore"
 # Flux leaves these out only as long as the source has no pattern of its own. The rest of its list holds no YAML.
 _IGNORED_BY_DEFAULT = """
@@ -52,6 +53,15 @@ def folder_named(spec: Any) -> str:
     return join(".", text_at(spec, "path").lstrip("/"))
 
 
+def is_own_source(source: Document, folder: str, repository: Repository) -> bool:
+    """Says whether it follows a branch of this very repository."""
+    ref, field = ObjectRef.of(source.data), first_given(source, *_REVISION_FIELDS)
+    is_moving = field == "branch" or (field != "semver" and is_branch(text_at(source.data, "spec", "ref", field)))
+    # An OCIRepository or a Bucket has no git address to compare. The one that Flux starts from is pushed from here.
+    is_bootstrap = ref.name == "flux-system" and (ref.kind != "GitRepository" or not repository.names)
+    return is_moving and (is_bootstrap or repository.is_own(text_at(source.data, "spec", "url"), "", folder))
+
+
 def from_source(
     reference: Any,
     ref: ObjectRef,
@@ -78,12 +88,9 @@ def from_source(
     if source is None:
         # Bootstrapping makes the source of the repository itself, often outside it.
         return in_artifact(repository.snapshot)
-    field = first_given(source, "commit", "digest", "name", "semver", "tag", "branch")
+    field = first_given(source, *_REVISION_FIELDS)
     url, revision = text_at(spec, "url"), text_at(spec, "ref", field)
-    is_moving = field == "branch" or (field != "semver" and is_branch(revision))
-    # An OCIRepository or a Bucket has no git address to compare. The one that Flux starts from is pushed from here.
-    is_bootstrap = name == "flux-system" and (kind != "GitRepository" or not repository.names)
-    if is_moving and (is_bootstrap or repository.is_own(url, "", folder)):
+    if is_own_source(source, folder, repository):
         return replace(in_artifact(repository.snapshot), follows=f"{url} {revision}")
     if kind != "GitRepository" or field == "semver":
         by_range = " by a range" if field == "semver" else ""

@@ -1,9 +1,9 @@
 """Says why a change to a deployable could not be compared in full, and what would get it checked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from seatrial.gitops.comparison import Comparison, NodePair
+from seatrial.gitops.comparison import COMMON_WORDS, Comparison, NodePair
 from seatrial.gitops.deployable import each_of, list_at, sentence, text_at, variables_remedy
 from seatrial.gitops.desired_state import Node
 from seatrial.gitops.upgrades import fails_in_helm
@@ -70,16 +70,32 @@ def _may_have_crds(pair: NodePair) -> bool:
     return has_optional_crds(pair) or any(node.crds or not node.rendering.chart for node in pair.nodes)
 
 
-def self_installed_groups(pair: NodePair) -> set[str]:
-    """Returns the API groups whose CRDs an upgraded operator may write when it starts."""
+def self_installed_groups(pair: NodePair, types: Iterable[str]) -> set[str]:
+    """Returns the API groups whose CRDs an upgraded operator may write when it starts. The repository has `types`."""
     if not (pair.old and pair.new and (pair.versions or _images(pair.old) != _images(pair.new))):
         return set()
     roles = [one for one in pair.new.documents if one.data["kind"] == "ClusterRole" and not _is_hook(one)]
     rules = [rule for role in roles for rule in list_at(role.data, "rules")]
-    if not any(map(_creates_crds, rules)):
-        return set()
-    groups = {str(group) for rule in rules for group in list_at(rule, "apiGroups")}
+    groups: set[str] = set()
+    if any(_creates_crds(rule, "apiextensions.k8s.io") for rule in rules):
+        groups = {str(group) for rule in rules for group in list_at(rule, "apiGroups")} - {"*"}
+    if any(map(_binds_cluster_admin, pair.new.documents)) or any(_creates_crds(rule, "*") for rule in rules):
+        # These rights name no group, so only its name tells its own from those of other operators.
+        groups |= _named_like(pair.new, {one.partition("/")[0] for one in types})
     return {group for group in groups if not is_built_in(f"{group}/v1")}
+
+
+def _binds_cluster_admin(document: Document) -> bool:
+    is_binding = document.data["kind"] == "ClusterRoleBinding" and not _is_hook(document)
+    return is_binding and text_at(document.data, "roleRef", "name") == "cluster-admin"
+
+
+def _named_like(node: Node, groups: set[str]) -> set[str]:
+    """Returns the groups that share a word with one of its charts or images."""
+    images = (image.rpartition("/")[2].partition(":")[0].partition("@")[0] for image in _images(node))
+    names = "-".join(["", *(name for name, _ in node.deployable.versions), *images, ""])
+    words = {group: set(group.split(".")) - COMMON_WORDS - {"operator"} for group in groups}
+    return {group for group in groups if any(f"-{word}-" in names for word in words[group])}
 
 
 def self_installed(pair: NodePair, objects: list[Document], where: Location) -> Finding:
@@ -90,11 +106,10 @@ def self_installed(pair: NodePair, objects: list[Document], where: Location) -> 
     )
 
 
-def _creates_crds(rule: Json) -> bool:
-    verbs = set(map(str, list_at(rule, "verbs")))
-    is_named = "customresourcedefinitions" in list_at(rule, "resources") or (
-        "*" in list_at(rule, "resources") and "apiextensions.k8s.io" in list_at(rule, "apiGroups")
-    )
+def _creates_crds(rule: Json, group: str) -> bool:
+    """A rule for all resources counts only if it names `group`."""
+    verbs, resources = set(map(str, list_at(rule, "verbs"))), list_at(rule, "resources")
+    is_named = "customresourcedefinitions" in resources or ("*" in resources and group in list_at(rule, "apiGroups"))
     return is_named and not verbs.isdisjoint({"create", "*"})
 
 
