@@ -214,3 +214,13 @@ def test_no_malformed_deployer_crashes_the_search(repository, monkeypatch, tmp_p
     )
     write_files({f"c{number}/Chart.yaml": one for number, one in enumerate(malformed(umbrella("file://../a")))})
     assert change_since().ledger.count("changes").unverified > len(spoilt) / 2
+
+
+def test_a_file_is_found_however_its_key_is_spelt(repository):
+    patch = {"Path": "patch.yaml", "target": {"kind": "ConfigMap"}}
+    files = {"a.yaml": resource("v1", "ConfigMap"), "patch.yaml": "- {op: add, path: /data, value: {a: old}}\n"}
+    repository.commit(files | {"kustomization.yaml": {"resources": ["a.yaml"], "patches": [patch]}})
+    repository.edit("patch.yaml", "old", "new")
+    change = change_since()
+    assert warnings_of(change) == []
+    assert [one.data["data"] for pair in change.inputs for one in pair.new.documents] == [{"a": "new"}]

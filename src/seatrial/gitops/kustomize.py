@@ -34,7 +34,7 @@ _OBJECT_KEYS = ("resources", "bases", "components")
 _PLUGIN_KEYS = ("generators", "transformers", "validators")
 # kustomize takes these keys in any case.
 _SPELLINGS = {key.casefold(): key for key in (*_OBJECT_KEYS, *_PLUGIN_KEYS, "helmCharts", "helmGlobals")}
-_FILE_KEYS = frozenset({"path", "paths", "files", "envs", "env", "crds", "configurations", "patchesStrategicMerge"})
+_FILE_KEYS = frozenset({"path", "paths", "files", "envs", "env", "crds", "configurations", "patchesstrategicmerge"})
 _IS_REMOTE = re.compile(r"[a-z+:]+://|git@|(github\.com|gitlab\.com|bitbucket\.org)[/:]").match
 _IS_FILE_ADDRESS = re.compile(r"https?://[^?]*(\.ya?ml|\.json)(\?(?!.*\b(ref|version)=).*)?").fullmatch
 _GIT_ADDRESS = re.compile(r"(\w+://.+?(?:\.git(?=/|$)|(?=//)|/_git/[^/]+)|\w+://[^/]+/[^/]+/[^/]+)/*(.*)")
@@ -246,7 +246,7 @@ class _Writer:
     def _with_files(self, value: Any, key: str, folder: str, place: str) -> Any:
         """Stages the files that `value` names, and returns it with their staged names."""
         if isinstance(value, dict):
-            return {name: self._with_files(member, name, folder, place) for name, member in value.items()}
+            return {name: self._with_files(member, name.casefold(), folder, place) for name, member in value.items()}
         if isinstance(value, list):
             return [self._with_files(item, key, folder, place) for item in value]
         if key not in _FILE_KEYS or not isinstance(value, str):
