@@ -129,6 +129,8 @@ class Observation:
     with_children: set[ObjectId] = field(default_factory=set)
     # These were deleted to see whether the operator makes them again. Each is as it was then.
     probed: dict[ObjectId, ObjectState] = field(default_factory=dict)
+    # These were left with no status, so any that they have now is the operators' work.
+    cleared: set[ObjectId] = field(default_factory=set)
     # What the admission webhooks said to each object that they refused.
     denied: dict[ObjectId, str] = field(default_factory=dict)
     has_settled: bool = True

@@ -116,7 +116,9 @@ class OperatorWatch:
         async def remove_status(key: ObjectId) -> None:
             if key in seen.objects and (path := await operators.objects.path(seen.objects[key].ref)):
                 path += "/status" if self.checked[key].has_status_subresource else ""
-                await operators.client.request("PATCH", path, {"status": None}, content_type=MERGE_PATCH)
+                reply = await operators.client.request("PATCH", path, {"status": None}, content_type=MERGE_PATCH)
+                if reply.ok and not reply.body.get("status"):
+                    seen.cleared.add(key)
 
         await for_each([key for key in keys if key in control.with_status], remove_status)
         for key, state in seen.objects.items():
@@ -177,7 +179,9 @@ class OperatorWatch:
         activity, owners = seen.activity, Owners(seen.objects, self.checked)
         for key, one in self.checked.items():
             has_status = key in seen.objects and seen.objects[key].has_status
-            if has_status and key in (activity.status_written if one.has_status_subresource else activity.written):
+            written = activity.status_written if one.has_status_subresource else activity.written
+            # A write can land just as its pod is stopped, and the audit log then has it as failed.
+            if has_status and (key in written or key in seen.cleared):
                 seen.with_status.add(key)
         for key, state in seen.objects.items():
             # The audit log has no name for an object that is created with generateName.
