@@ -13,7 +13,7 @@ pytestmark = pytest.mark.long
 
 
 def test_a_rename_through_a_bridge_keeps_uids_status_finalizers_and_owners_and_can_be_undone(world):
-    world.install().describe()
+    world.install().describe(dependants="repair")
     owner = world.etcd()["w1"]["metadata"]
     reference = {"apiVersion": f"{world.group}/{OLD}", "kind": "Widget", "name": "w1", "uid": owner["uid"]}
     world.patch("w2", {"metadata": {"finalizers": ["test/keep"], "ownerReferences": [reference]}}, OLD)
@@ -26,8 +26,9 @@ def test_a_rename_through_a_bridge_keeps_uids_status_finalizers_and_owners_and_c
 
     after = world.state()
     assert world.specs() == {f"w{n}": (NEW, {"replicas": n, "note": f"note {n}"}) for n in (1, 2, 3)}
-    for key in ("uid", "finalizers", "ownerReferences", "creationTimestamp"):
+    for key in ("uid", "finalizers", "creationTimestamp"):
         assert after["w2"]["metadata"][key] == before["w2"]["metadata"][key]
+    assert after["w2"]["metadata"]["ownerReferences"] == [reference | {"apiVersion": f"{world.group}/{NEW}"}]
     assert (after["w2"]["status"], after["w2"]["metadata"].get("annotations")) == ({"count": 2}, None)
     assert [one["name"] for one in after["crd"]["spec"]["versions"]] == after["crd"]["status"] == [NEW]
     assert [one["manager"] for one in after["crd"]["metadata"]["managedFields"]] == ["installer"]
