@@ -53,7 +53,6 @@ from seatrial.upgrade.reports.run_status import earlier_attempts
 from seatrial.upgrade.rights import missing_rights
 from seatrial.upgrade.withheld_crds import read_withheld
 
-_FINDINGS_JOURNALLED = 200
 # After one of these, there is nothing to hold the rest against.
 _HIDING_RULES = (PIN_CHANGED.name, CLUSTER_DIFFERS.name, IN_PROGRESS.name)
 
@@ -336,7 +335,7 @@ class Execution:
                     assumesStopped=self.assumes_stopped,
                     assumesSuspended=self.assumes_suspended,
                     checks={check: asdict(count) for check, count in self.ledger.counts().items()},
-                    findings=_for_journal(self.findings),
+                    findings=records.for_journal(self.findings),
                     clusterFlags=list(self.cluster_flags),
                     **details,
                 )
@@ -352,12 +351,11 @@ class Execution:
                     finally:
                         run.warnings += [one for installer in installers for one in installer.warnings]
                         self.findings += run.warnings
-                    if run.warnings:
-                        record.journal.add("warned", findings=_for_journal(run.warnings))
+                    run.journal_warnings()
 
     def _record_stop(self, run: Run, error: UpgradeStoppedError) -> None:
         self.findings += error.findings
-        run.journal.add("halted", findings=_for_journal(error.findings), **run.object_log.seal())
+        run.journal.add("halted", findings=records.for_journal(error.findings), **run.object_log.seal())
 
     @contextlib.contextmanager
     def _collecting_findings(self) -> Iterator[None]:
@@ -382,7 +380,3 @@ def _not_attested(cause: str = "the plan names none of its workloads") -> Findin
 
 def _in_progress(holder: str) -> UpgradeStoppedError:
     return UpgradeStoppedError(IN_PROGRESS.finding(f"The Lease {'/'.join(LEASE)} is held by {holder}."))
-
-
-def _for_journal(findings: list[Finding]) -> list[dict[str, object]]:
-    return [finding.to_json() for finding in findings[:_FINDINGS_JOURNALLED]]

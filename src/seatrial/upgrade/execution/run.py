@@ -28,7 +28,7 @@ from seatrial.upgrade.execution.crds import JournalledCrds
 from seatrial.upgrade.execution.own_checks import OwnChecks
 from seatrial.upgrade.formats.object_log import SNAPSHOT_FILE, SNAPSHOT_SECTION, WRITTEN_SECTION, ObjectLog
 from seatrial.upgrade.formats.plan import Plan
-from seatrial.upgrade.formats.record import Record, RunStatus
+from seatrial.upgrade.formats.record import Record, RunStatus, for_journal
 from seatrial.upgrade.objects.history import History
 from seatrial.upgrade.objects.migrate import MigrateTransform
 from seatrial.upgrade.objects.passes import Passes, Transform
@@ -64,6 +64,7 @@ class Run:
     def __post_init__(self) -> None:
         self.journal, self.compiled = self.record.journal, CompiledPlan(self.plan)
         self.warnings: list[Finding] = []
+        self._journalled_warnings = 0
         self.crds = JournalledCrds(self.client, self.journal, self.plan.crd_names, self.warnings)
         self.health, waves = Health(self.plan.reconciled), self.plan.waves
         self.timeout = parse_duration(waves.timeout) if self.options.timeout is None else self.options.timeout
@@ -76,7 +77,14 @@ class Run:
         self.journal.add("step", phase=phase, hop=hop + 1, step=step, text=text)
         self.progress.note(text)
         await retry_transient(work)
+        self.journal_warnings()
         self.journal.add("done", phase=phase, hop=hop + 1, step=step, **self.object_log.seal())
+
+    def journal_warnings(self) -> None:
+        """A resumed run skips the steps that are done, and would not find their warnings again."""
+        if fresh := self.warnings[self._journalled_warnings :]:
+            self.journal.add("warned", findings=for_journal(fresh))
+            self._journalled_warnings += len(fresh)
 
     async def migrate_transform(
         self, crd: Crd, leaving: Collection[str], allows_loss: bool = False

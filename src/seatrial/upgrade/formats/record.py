@@ -40,6 +40,7 @@ WHOLE_CRDS = "state-crds.json"
 LINES, HEAD = "journal.jsonl", "journal.head"
 # It marks a folder whose record was begun by a run that was killed before it wrote the index.
 _BEGUN = ".begun"
+_FINDINGS_JOURNALLED = 200
 _CHUNK = 1024 * 1024
 
 
@@ -202,6 +203,10 @@ class Journal:
         # A kill can come between a line and its head.
         known = [{"lines": lines, "digest": digest} for lines, digest in enumerate(self._digests)][-2:]
         return "" if head in known else f"The end of {LINES} was changed or cut off: {HEAD} names another last line."
+
+
+def for_journal(findings: list[Finding]) -> list[Json]:
+    return [finding.to_json() for finding in findings[:_FINDINGS_JOURNALLED]]
 
 
 def signature_copies(trust: Trust, signatures: Iterable[Signature]) -> dict[str, bytes]:
