@@ -31,14 +31,16 @@ _COLOR = re.compile(r"\x1b\[[0-9;]*m")
 def relevant_lines(lines: Sequence[str], names: Sequence[str] = (), most: int = 4) -> list[str]:
     """Returns the last errors that have one of the names, or else the last such lines, errors or lines of any kind.
 
-    Of lines that differ only in their numbers, the last one stands for all.
+    Of lines that differ only in their numbers, the last one stands for all. A number in one of the names counts.
     """
     named = lines_naming(lines, names)
     chosen = list(filter(_IS_ERROR, named)) or named or list(filter(_IS_ERROR, lines)) or lines
-    distinct: dict[str, str] = {}
+    sought = set(names)
+    distinct: dict[tuple[str, ...], str] = {}
     for line in reversed(chosen):
         if len(distinct) < most and line.strip():
-            distinct.setdefault(_VARYING.sub("", line), line)
+            about = sorted(sought.intersection(_NAME.findall(line)))
+            distinct.setdefault((_VARYING.sub("", line), *about), line)
     return list(reversed(distinct.values()))
 
 
