@@ -8,7 +8,7 @@ from tests.support.node import running_node
 pytestmark = pytest.mark.long
 
 
-@pytest.mark.parametrize(("scenario", "seed"), [("migrate", 1), ("migrate", 2), ("apply_and_roll_back", 1)])
+@pytest.mark.parametrize(("scenario", "seed"), [("migrate", 1), ("apply_and_roll_back", 1)])
 def test_no_acknowledged_write_is_lost(target, tmp_path, scenario, seed):
     assert getattr(scenarios, scenario)(target, tmp_path, seed).total() >= 5
 

@@ -21,7 +21,12 @@ class Call:
 
     @property
     def is_write(self):
-        return self.method != "GET" and "dryRun" not in self.query
+        return self.method != "GET" and "dryRun" not in self.query and not self.is_question
+
+    @property
+    def is_question(self):
+        """It asks who the user is, or what they may do. The server stores nothing of it."""
+        return self.name in ("selfsubjectaccessreviews", "selfsubjectreviews")
 
     @property
     def name(self):

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import shlex
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,10 +20,11 @@ from seatrial.upgrade.fleet.record import FleetRecord
 from seatrial.upgrade.fleet.rollout import Rollout
 from seatrial.upgrade.formats.fleet_plan import FleetFile
 from seatrial.upgrade.formats.record import FLEET, Record
-from tests.support.command import SEATRIAL, in_process
+from tests.support.command import in_process
 from tests.support.crds import write
 from tests.support.deployments import deployment
 from tests.support.faults import DROP, Proxy
+from tests.support.forked import Forked
 from tests.support.servers import merged_kubeconfig, server_with_a_shop
 from tests.support.tools import path_with, run_helm
 from tests.support.upgrades import NEW, OLD, SIZED, World, errors, rules, succeeded
@@ -70,12 +70,7 @@ class Fleet:
         return [row["outcome"] for row in in_process("status", self.record, "-o", "json").json()["clusters"]]
 
     def writes(self):
-        return [
-            call
-            for proxy in self.proxies.values()
-            for call in proxy.calls
-            if call.is_write and "review" not in call.path
-        ]
+        return [call for proxy in self.proxies.values() for call in proxy.calls if call.is_write]
 
 
 @pytest.fixture(scope="module")
@@ -236,15 +231,12 @@ def test_killed_at_every_step_it_resumes(fleet):
 
     def run_until_it_ends(command):
         for kills in range(40):
-            before = steps_begun()
-            with subprocess.Popen(
-                [*SEATRIAL, *fleet.arguments(command)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-            ) as run:
-                for proxy in fleet.proxies.values():
-                    proxy.afterwards = lambda _, before=before, run=run: steps_begun() > before and run.kill()
-                output = run.communicate(timeout=600)[0]
-            if run.returncode != -9:
-                assert run.returncode == 0, output.decode()
+            before, run = steps_begun(), Forked(*fleet.arguments(command))
+            for proxy in fleet.proxies.values():
+                proxy.afterwards = lambda _, before=before, run=run: steps_begun() > before and run.kill()
+            code, output = run.run()
+            if code != -9:
+                assert code == 0, output
                 return kills
             assert fleet.rows()[0] == "applied" or fleet.rows()[1:] in (["not-started"] * 2, ["rolled-back"] * 2)
         raise AssertionError("it makes no progress")

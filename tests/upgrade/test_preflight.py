@@ -22,7 +22,7 @@ def refused(world, *flags, command="apply"):
     result = world.run(command, *flags)
     world.kubeconfig = direct
     assert result.returncode == 1, result.stdout + result.stderr
-    assert [call for call in proxy.calls if call.method != "GET"] == []
+    assert [call for call in proxy.calls if call.method != "GET" and not call.is_question] == []
     assert command == "rollback" or not world.record.exists()
     return {rule for rule, *_ in errors(result)}
 

@@ -1,6 +1,5 @@
 """`apply` and `rollback` are killed after every write that changes something, and run again."""
 
-import os
 import re
 import subprocess
 
@@ -13,6 +12,7 @@ from tests.support.crds import INTEGER, STRING, obj, write
 from tests.support.dependants import SECRETS, Application, Child
 from tests.support.deployments import DEPLOYMENTS, deployment
 from tests.support.faults import Proxy, status
+from tests.support.forked import Forked
 from tests.support.hooks import Webhooks
 from tests.support.upgrades import NEW, OLD, RENAME, REPLICATED, SIZED, STATUS, succeeded
 
@@ -34,12 +34,10 @@ class Killer:
         arguments = world.arguments(command, f"--kubeconfig={self._proxy.kubeconfig}", "--concurrency=1")
         for _ in range(_MOST_RUNS):
             self._seen, self._is_due = self._versions(), False
-            self._process = subprocess.Popen(
-                [*SEATRIAL, *arguments], env=os.environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-            )
-            output = self._process.communicate(timeout=240)[0].decode()
-            if self._process.returncode != -9:
-                assert self._process.returncode == 0, output
+            self._process = Forked(*arguments)
+            code, output = self._process.run()
+            if code != -9:
+                assert code == 0, output
                 return
             self.kills += 1
         raise AssertionError("it makes no progress")
