@@ -145,7 +145,7 @@ def test_a_repair_is_refused_without_rights_for_a_damaged_record_and_while_helm_
     metadata = {"name": world.group, "namespace": "elsewhere", "ownerReferences": [owner]}
     world.server.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata})
     (finding,) = [one for one in world.run("apply").json()["findings"] if one["severity"] == "error"]
-    assert "may not get, patch serviceaccounts in elsewhere" in finding["message"]
+    assert "may not patch serviceaccounts in elsewhere" in finding["message"]
 
     allow_repairs(world)
     app.set_status("pending-upgrade")

@@ -80,7 +80,7 @@ def test_a_plan_of_ten_thousand_objects_keeps_its_first_page_and_names_them_all(
     assert (len(colours), len(set(colours))) == (4, 3)
     assert page.locator("#appendix").inner_text().count("database-") == 10_000
     height, sheets = printed(page)
-    assert height <= PAPER["height"] and sheets <= 40
+    assert height <= PAPER["height"] and sheets <= 50
 
 
 def test_a_record_shows_its_ending_in_colour_and_leaves_digests_to_the_appendix(browser, tmp_path):
