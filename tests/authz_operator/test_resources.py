@@ -21,6 +21,8 @@ from tests.support.faults import Proxy, status
 from tests.support.roles import user_with_role
 from tests.support.servers import server_with_a_shop
 
+pytestmark = pytest.mark.long
+
 GOLDEN = Path(__file__).parent / "golden"
 OWNED = ("Service", "Deployment", "PodDisruptionBudget", "Secret")
 

@@ -18,6 +18,8 @@ from tests.support.gitops import (
 )
 from tests.support.sources import write_files
 
+pytestmark = pytest.mark.long
+
 SPEC = obj(size=INTEGER)
 BOTH = crd(version("v1", SPEC), version("v1beta1", SPEC, storage=False))
 ONLY_V1 = crd(version("v1", SPEC), version("v1beta1", SPEC, storage=False, served=False))

@@ -19,6 +19,8 @@ from tests.support.crds import INTEGER, STRING, manifest, obj, simple_crd, write
 from tests.support.deployments import deployment
 from tests.support.tools import tool
 
+pytestmark = pytest.mark.long
+
 PASSWORD = "madeuppassword"
 CLAIM = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
 CRD_API = "apiextensions.k8s.io/v1"

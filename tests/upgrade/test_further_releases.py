@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.support.crds import write
 from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, errors, succeeded
 from tests.upgrade.test_helm import PASSWORD, Release, thing, with_password
+
+pytestmark = pytest.mark.long
 
 # The operator's chart fails until the release of settings has been upgraded.
 _NEEDS_SETTINGS = """

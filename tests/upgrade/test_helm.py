@@ -16,6 +16,8 @@ from tests.support.faults import Proxy, status
 from tests.support.tools import tool
 from tests.support.upgrades import OLD, errors, rules, succeeded
 
+pytestmark = pytest.mark.long
+
 PASSWORD = "made-up-password-222"
 KEEP = "helm.sh/resource-policy"
 HELM_MARKS = ("meta.helm.sh/release-name", "meta.helm.sh/release-namespace")

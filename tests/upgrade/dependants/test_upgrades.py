@@ -17,6 +17,8 @@ from tests.support.tools import tool
 from tests.support.upgrades import NEW, OLD, SIZED, errors, succeeded
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 QUICK = {"soak": "0s"}
 
 
