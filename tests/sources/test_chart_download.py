@@ -82,7 +82,7 @@ def test_the_cache_spares_a_download_but_is_never_believed(helm, tmp_path):
             return content, site.requests.count("GET /widgets-1.0.0.tgz")
 
         assert [content_and_downloads(), content_and_downloads()] == [(first, 1), (first, 1)]
-        cached = tmp_path / "XDG_CACHE_HOME/seatrial/charts" / f"{hashlib.sha256(first).hexdigest()}.tgz"
+        (cached,) = (tmp_path / "XDG_CACHE_HOME/seatrial/charts").glob(f"*-{hashlib.sha256(first).hexdigest()}.tgz")
         cached.write_bytes(b"poisoned")
         assert content_and_downloads() == (first, 2)
         os.utime(cached, (0, 0))

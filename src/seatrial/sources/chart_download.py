@@ -91,7 +91,9 @@ def _known_repositories(source: ManifestSource) -> list[Json]:
 def _pull_from_registry(source: ManifestSource, scratch: Path) -> Path:
     """Helm keeps a registry's login under its host, and finds it by itself."""
     reference, version = source.target, source.version
-    if archive := _from_cache(archive_digest(reference, version), reference.rpartition("/")[2], version, scratch):
+    if archive := _from_cache(
+        source, archive_digest(reference, version), reference.rpartition("/")[2], version, scratch
+    ):
         return archive
     if version.startswith(DIGEST):
         reference, version = f"{reference}@{version}", ""
@@ -119,7 +121,7 @@ def _pull_from_repository(source: ManifestSource, scratch: Path, home: Path) -> 
         entries = _entries(read_file(index), name, f"the index of {source}")
         version = _version_with_digest(source, entries) if source.version.startswith(DIGEST) else source.version
     # The index is read anew on each run, so a version that was published again is not taken from the cache.
-    if archive := _from_cache(_digest_of(version, entries), name, version, scratch):
+    if archive := _from_cache(source, _digest_of(version, entries), name, version, scratch):
         return archive
     listed = [
         {"name": name, "version": str(entry.get("version")), "urls": _urls(source, repository, entry)}
@@ -175,12 +177,12 @@ def _digest_of(version: str, entries: list[Json]) -> str:
 def _pull(source: ManifestSource, reference: str, version: str, scratch: Path, *flags: str) -> Path:
     _helm(source, HelmCommand("pull", [f"--destination={scratch}", f"--version={version}", *flags], [reference]))
     archive = next(scratch.iterdir())
-    chart_cache.keep(archive.read_bytes())
+    chart_cache.keep(source.target, archive.read_bytes())
     return archive
 
 
-def _from_cache(digest: str, name: str, version: str, scratch: Path) -> Path | None:
-    if not (content := chart_cache.read(digest)):
+def _from_cache(source: ManifestSource, digest: str, name: str, version: str, scratch: Path) -> Path | None:
+    if not (content := chart_cache.read(source.target, digest)):
         return None
     archive = scratch / quote(f"{name}-{version}.tgz", safe="+")
     archive.write_bytes(content)
