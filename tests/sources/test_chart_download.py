@@ -13,6 +13,7 @@ import pytest
 from seatrial.model.addresses import mirrored
 from seatrial.model.errors import SeatrialError
 from seatrial.model.source import parse_source
+from seatrial.sources import chart_cache
 from seatrial.sources.chart_download import download_chart, login_for
 from tests.support.registry import PASSWORD, USER, running_registry
 from tests.support.sources import write_files
@@ -113,7 +114,11 @@ def test_a_registrys_chart_comes_from_the_cache_until_its_tag_moves(helm, tmp_pa
             archive = publish(helm, note)
             helm("push", "--plain-http", "site/widgets-1.0.0.tgz", f"oci://{host}")
             assert fetched(f"oci://{host}/widgets@1.0.0") == archive
-            assert fetched(f"{gate.url.replace('http', 'oci')}/widgets@1.0.0") == archive
+            digest, gated = hashlib.sha256(archive).hexdigest(), f"{gate.url.replace('http', 'oci')}/widgets"
+            assert [chart_cache.read(one, digest) for one in (f"oci://{host}/widgets", gated)] == [archive, None]
+            # Helm cannot pull through the gate, so only the cache can give this one.
+            chart_cache.keep(gated, archive)
+            assert fetched(f"{gated}@1.0.0") == archive
         assert not any("/blobs/" in request for request in gate.requests)
 
 
