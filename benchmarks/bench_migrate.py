@@ -10,6 +10,7 @@ import asyncio
 import base64
 import itertools
 import json
+import os
 import shlex
 import sys
 import time
@@ -28,7 +29,7 @@ from tests.support.crds import INTEGER, STRING, array, crd, manifest, obj, versi
 from tests.support.servers import Server, running_site
 from tests.support.tools import tool
 
-SMALL, LARGE, SAMPLE, IN_FLIGHT, ROUNDS = 3_000, 100_000, 6_000, 32, 3
+SMALL, LARGE, SAMPLE, IN_FLIGHT, ROUNDS = 3_000, 100_000, 6_000, 32, int(os.environ.get("ROUNDS", 3))
 PUTS_AT_ONCE, ORIGINAL = 125, "original.example.com"
 PART = obj(name=STRING, image=STRING, weight=INTEGER)
 FIELDS = {"size": INTEGER, "description": STRING, "parts": array(PART)}
@@ -68,10 +69,14 @@ class Bench:
         return once
 
     def bare_loop(self, group):
-        """Sends requests that are bytes already over open connections, and parses no answer. It lists nothing."""
+        """Sends requests that are bytes already over open connections, and parses no answer. It lists nothing.
+
+        Its patch throws the field owners away, which spares the server more work than an empty patch does.
+        """
+        body = '{"metadata":{"managedFields":[{}]}}'
         head = f"Host: test\r\nAuthorization: Bearer {self.site.tokens['admin']}\r\nContent-Type: {MERGE_PATCH}\r\n"
         # An answer this small has a Content-Length.
-        head += f"Accept: {TABLE}\r\nContent-Length: 2\r\n\r\n{{}}"
+        head += f"Accept: {TABLE}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         paths = (Resource(group, "v1", "widgets").path("shop", f"w{index}") for index in range(self._sizes[group]))
         requests = iter([f"PATCH {path}?includeObject=None HTTP/1.1\r\n{head}".encode() for path in paths])
 
