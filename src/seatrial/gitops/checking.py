@@ -176,6 +176,9 @@ def _describe_bumps(bumps: Sequence[Bump]) -> Iterator[str]:
     alike: dict[tuple[str, str], list[str]] = defaultdict(list)
     for bump in bumps:
         versions = f" from {bump.old} to {bump.new}" if bump.old and bump.new and bump.old != bump.new else ""
+        if ", " in bump.old and bump.versions:
+            # An overlay can pin dozens of things, of which one has moved.
+            versions = f" ({join_names(map(str, bump.versions), 3)})"
         clusters = f" in {join_names(bump.clusters, 3)}" if bump.clusters else ""
         effect = f"changes {pluralize(len(bump.crds), 'CRD')}" if bump.crds else "changes no CRD"
         if not bump.is_complete:
