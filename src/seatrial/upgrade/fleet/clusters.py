@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from seatrial.model.errors import InputError, SeatrialError, first_of
-from seatrial.model.findings import CheckCount, Coverage, Finding, Report, Severity
+from seatrial.model.findings import Coverage, Finding, Report, Severity
 from seatrial.model.progress import Progress
 from seatrial.model.rules.fleet import CLUSTER_UNREACHABLE
 from seatrial.model.text import shorten
+from seatrial.rehearsal.results import total_checks
 
 
 class ClusterProgress(Progress):
@@ -44,9 +45,7 @@ class FleetFindings:
         self.add(context, report.findings)
         total, own = self._coverage, report.coverage
         total.not_checked += [line for line in own.not_checked if line not in total.not_checked]
-        for name, count in own.checks.items():
-            before = total.checks.get(name, CheckCount(0, 0))
-            total.checks[name] = CheckCount(before.checked + count.checked, before.unverified + count.unverified)
+        total.checks = total_checks([total.checks, own.checks])
 
     def report(self) -> Report:
         findings = sorted(self._findings.values(), key=lambda one: (one.severity.rank, one.clusters))

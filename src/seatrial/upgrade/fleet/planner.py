@@ -10,6 +10,7 @@ from pathlib import Path
 from seatrial.kube.client import Client
 from seatrial.kube.concurrency import for_each
 from seatrial.kube.kubeconfig import resolve_target
+from seatrial.kube.target import Target
 from seatrial.model.document import digest_of
 from seatrial.model.durable import write_atomically
 from seatrial.model.findings import Gate, Report
@@ -63,12 +64,12 @@ class FleetPlanner:
         targets = [resolve_target(replace(self.options.cluster, context=one)) for one in self._contexts]
         contexts: dict[str, list[str]] = defaultdict(list)
 
-        async def identify(index: int) -> None:
-            with failure_as_finding(targets[index].name, self._findings):
-                async with Client(targets[index]) as client:
-                    contexts[(await identify_cluster(client)).uid].append(client.target.name)
+        async def identify(target: Target) -> None:
+            with failure_as_finding(target.name, self._findings):
+                async with Client(target) as client:
+                    contexts[(await identify_cluster(client)).uid].append(target.name)
 
-        await for_each(range(len(targets)), identify)
+        await for_each(targets, identify)
         for same in (sorted(own) for own in contexts.values() if len(own) > 1):
             message = f"The contexts {join_names(same)} lead to the same cluster."
             self._findings.add(None, [CLUSTER_REPEATED.finding(message, variant=same[0])])
@@ -114,8 +115,9 @@ class FleetPlanner:
             stages=[[parts[context] for context in stage] for stage in spec.clusters],
             differences=_differences({context: self._facts[context] for context in self._contexts}),
         )
-        write_atomically(out, plan.encode(), 0o644)
-        return FleetFile(out, plan.encode(), plan)
+        fleet = FleetFile(out, plan.encode(), plan)
+        write_atomically(out, fleet.content, 0o644)
+        return fleet
 
 
 def _facts_of(plan: Plan) -> dict[str, str]:

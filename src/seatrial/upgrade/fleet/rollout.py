@@ -152,8 +152,8 @@ class Rollout:
                     await for_each(stage, partial(self._undo, record), self.parallel)
 
     async def _undo(self, record: FleetRecord, cluster: FleetCluster) -> None:
-        if record.row(cluster).record is None:
-            self.findings.add(cluster.context, [RECORD_DAMAGED.finding(record.row(cluster).detail)])
+        if (row := record.row(cluster)).record is None:
+            self.findings.add(cluster.context, [RECORD_DAMAGED.finding(row.detail)])
             return
         await self._in_cluster(cluster, record.folder_of(cluster), lambda _, execution: execution.roll_back())
         self._note(record, cluster)
