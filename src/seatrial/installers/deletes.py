@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from seatrial.kube.objects import ObjectClient
 from seatrial.model import crd as crds
-from seatrial.model.document import Json, ObjectRef, as_dict, metadata_of, split_api_version
+from seatrial.model.document import Json, ObjectRef, as_dict, is_built_in, metadata_of, split_api_version
 from seatrial.model.findings import Finding, Rule
 from seatrial.model.rules.upgrade import LEFT_BEHIND
 
@@ -27,6 +27,11 @@ def without(refs: Iterable[ObjectRef], others: Iterable[ObjectRef]) -> list[Obje
 def has_keep_policy(data: Json) -> bool:
     """Helm asks the live object, and not its manifest."""
     return as_dict(metadata_of(data).get("annotations")).get(KEEP_POLICY) == "keep"
+
+
+def may_hold_data(ref: ObjectRef) -> bool:
+    """Is `holds_data` where no server can be asked. It takes every kind that is not built in for a custom resource."""
+    return ref.kind in (crds.KIND, *NEVER_DELETED) or not is_built_in(ref.api_version)
 
 
 async def holds_data(objects: ObjectClient, ref: ObjectRef) -> bool:

@@ -7,9 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from seatrial.installers.deletes import NEVER_DELETED, Identity, identity
-from seatrial.model.crd import KIND
-from seatrial.model.document import is_built_in
+from seatrial.installers.deletes import NEVER_DELETED, Identity, identity, may_hold_data
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.rules.operators import DELETES_OBJECT, RESTARTS_WORKLOAD
 from seatrial.model.text import join_names
@@ -86,7 +84,7 @@ class ChangeReview:
             elif after and (before.template or before.ref.kind == "Pod"):
                 if identity(before.ref) not in self.shipped:
                     finding = self._restart(before, after, is_replaced, actor)
-            elif is_replaced and _holds_data(before):
+            elif is_replaced and may_hold_data(before.ref):
                 message = f"{actor} deletes it, with the data that it holds."
                 finding = DELETES_OBJECT.finding(message, fix=_BACK_UP, severity=Severity.ERROR, object=before.ref)
             elif is_replaced and not after and not gone.intersection(chain) and not later.probed.keys() & set(chain):
@@ -125,10 +123,6 @@ class ChangeReview:
             return finding
         ref = self.checked[owner].ref if owner in self.checked else seen.objects[owner].ref
         return replace(finding, extra=finding.extra | {"owner": ref.to_json()})
-
-
-def _holds_data(state: ObjectState) -> bool:
-    return state.ref.kind in (KIND, *NEVER_DELETED) or not is_built_in(state.ref.api_version)
 
 
 def _successors(

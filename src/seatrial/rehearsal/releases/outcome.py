@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from seatrial.installers.deletes import KEEP_POLICY, NEVER_DELETED, Identity, identity
+from seatrial.installers.deletes import KEEP_POLICY, Identity, identity, may_hold_data
 from seatrial.kube.helm_releases import hook_events
 from seatrial.model import crd as crds
 from seatrial.model.diff import Diff
-from seatrial.model.document import Document, ObjectRef, is_built_in
+from seatrial.model.document import Document, ObjectRef
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.paths import FieldPath, value_at
 from seatrial.model.release import ChartInstall, ManifestInstall, Release
@@ -27,10 +27,6 @@ _CONTENTS = {
 _PRUNE_OPT_OUTS = "kustomize.toolkit.fluxcd.io/prune=disabled for Flux, or argocd.argoproj.io/sync-options=Prune=false"
 
 
-def _holds_data(ref: ObjectRef) -> bool:
-    return ref.kind in (crds.KIND, *NEVER_DELETED) or not is_built_in(ref.api_version)
-
-
 def _by_identity(documents: Sequence[Document]) -> dict[Identity, Document]:
     return {identity(ObjectRef.of(one.data)): one for one in documents}
 
@@ -39,7 +35,7 @@ def deletion_findings(release: ReleaseRun) -> Iterator[Finding]:
     install, coming = release.new.install or release.old.install, _by_identity(release.new.manifests)
     for document in release.deleted:
         ref = ObjectRef.of(document.data)
-        if not _holds_data(ref):
+        if not may_hold_data(ref):
             continue
         fix = f"Before you upgrade: kubectl annotate {kubectl_name(ref)} {KEEP_POLICY}=keep"
         if isinstance(install, ManifestInstall) and identity(ref) in coming:
@@ -64,7 +60,7 @@ def deletion_findings(release: ReleaseRun) -> Iterator[Finding]:
     if isinstance(install, ManifestInstall) and not install.is_pruning_known:
         for document in _kept(release):
             ref = ObjectRef.of(document.data)
-            if _holds_data(ref) and ref.kind != crds.KIND:
+            if may_hold_data(ref) and ref.kind != crds.KIND:
                 message = "It leaves the release, so an installer that prunes deletes it."
                 fix = f"If yours prunes, first give it the annotation {_PRUNE_OPT_OUTS}."
                 yield about(DELETES_DATA, document, message, fix, severity=Severity.WARNING)
