@@ -151,7 +151,7 @@ def test_a_chart_comes_from_a_repository_by_name_version_or_digest(archives, mon
             content(f"helm:{site.url}/{archives[0].name}@2.0.0")
         archives[0].write_bytes(archives[1].read_bytes())
         # The cache would still have the archive with that digest.
-        monkeypatch.setattr("seatrial.sources.chart_cache.read", lambda digest: None)
+        monkeypatch.setattr("seatrial.sources.chart_cache.read", lambda address, digest: None)
         with pytest.raises(SeatrialError, match="does not have this digest"):
             content(f"helm:shop/widgets@{digest}")
 
