@@ -92,14 +92,14 @@ async def _kubernetes(package, names):
     return await conda.install(published[nearest(published, DEFAULT_MINOR)], names, Progress())
 
 
-def _apt(*arguments, cwd=None):
+def apt(*arguments, cwd=None):
     quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
     succeed("apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=300", *arguments, cwd=cwd, env=quiet)
 
 
 @functools.cache
-def _refresh_package_lists():
-    _apt("update")
+def refresh_package_lists():
+    apt("update")
 
 
 def unpacked(package):
@@ -108,8 +108,8 @@ def unpacked(package):
 
 def _unpack_debian(folder, packages=_UNPACKED):
     with cache_lock("apt"):
-        _refresh_package_lists()
-        _apt("download", *packages, cwd=folder)
+        refresh_package_lists()
+        apt("download", *packages, cwd=folder)
     for package in list(folder.glob("*.deb")):
         succeed("dpkg-deb", "--extract", package, folder)
         package.unlink()
@@ -125,5 +125,5 @@ def chromium():
 def _install_debian(packages=_INSTALLED):
     with cache_lock("apt"):
         if missing := [package for name, package in packages.items() if not shutil.which(name, path=_SYSTEM_PATH)]:
-            _refresh_package_lists()
-            _apt("install", "--no-install-recommends", *missing)
+            refresh_package_lists()
+            apt("install", "--no-install-recommends", *missing)
