@@ -1,15 +1,18 @@
 """The pure parts of a comparison."""
 
+import asyncio
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seatrial.authz.compare import DecisionDifference, classify, is_intended
+from seatrial.authz import opa
+from seatrial.authz.compare import DecisionDifference, classify, compare, is_intended, requests_of_both
 from seatrial.authz.decisions import ABSENT, DecisionRequest, DecisionResult
 from seatrial.authz.spicedb_schema import schema_digest
 
+UNKNOWN = DecisionResult(error="not found", is_unknown=True)
 _SCALARS = st.none() | st.booleans() | st.integers() | st.text(max_size=3)
 VALUES = st.recursive(
     _SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=2), inner), max_leaves=4
@@ -38,12 +41,58 @@ def test_two_decisions_match_only_if_they_are_the_same_json(old, new):
             False,
         ),
         (DecisionResult(True, True), DecisionResult(error="HTTP 500"), False, False),
-        (DecisionResult(error="HTTP 500"), DecisionResult(True, True), True, False),
+        # A fix that comes with its own test.
+        (DecisionResult(error="HTTP 500"), DecisionResult(True, True), True, True),
+        (DecisionResult(error="HTTP 500"), DecisionResult(False), False, True),
+        (DecisionResult(error="HTTP 500"), DecisionResult(True, True), False, False),
+        (DecisionResult(error="HTTP 500"), DecisionResult(error="HTTP 500"), False, False),
+        (DecisionResult(error="could not connect", is_unreachable=True), DecisionResult(False), False, False),
+        # A permission that is removed.
+        (DecisionResult(True, True), UNKNOWN, False, True),
+        (DecisionResult(True, True), UNKNOWN, True, False),
+        (UNKNOWN, UNKNOWN, False, False),
     ],
 )
 def test_what_an_expectation_approves(baseline, candidate, expect, intended):
     difference = DecisionDifference(classify(baseline, candidate), DecisionRequest({}, "file", 1), baseline, candidate)
-    assert is_intended(difference, [expect]) == intended
+    assert is_intended(difference, [difference.request._replace(expect=expect)]) == intended
+
+
+class Answering:
+    """Gives the answer that the request's body names for its side."""
+
+    def __init__(self, side):
+        self._side = side
+
+    async def ask(self, batch):
+        known = {"yes": DecisionResult(True, True), "no": DecisionResult(False), "unknown": UNKNOWN}
+        return [known.get(one.body[self._side], DecisionResult(error="HTTP 500")) for one in batch]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rules"),
+    [
+        ("yes", "unknown", ["access-narrowed"]),
+        ("no", "unknown", ["decision-changed"]),
+        ("no", "yes", ["access-widened"]),
+        ("yes", "error", ["decision-failed"]),
+        ("error", "yes", ["decision-failed"]),
+        ("unknown", "unknown", []),
+        ("error", "no", []),
+    ],
+)
+def test_a_deleted_request_is_still_asked_and_its_expectation_approves_nothing(old, new, rules):
+    kept = DecisionRequest({"old": "yes", "new": "yes"}, "file", 1, True)
+    deleted = DecisionRequest({"old": old, "new": new}, "file", 2, new == "yes")
+    entries = requests_of_both([kept, deleted, deleted], [kept])
+    found = asyncio.run(compare(opa, Answering("old"), Answering("new"), entries, 1))
+    assert (found.asked_count, [one.rule.name for one in found.differences]) == (2, rules)
+
+
+def test_a_baseline_that_fails_on_everything_is_not_repaired_by_expectations():
+    request = DecisionRequest({"old": "error", "new": "yes"}, "file", 1, True)
+    found = asyncio.run(compare(opa, Answering("old"), Answering("new"), [request], 1))
+    assert [one.rule.name for one in found.differences] == ["decision-failed"]
 
 
 def test_a_schemas_digest_ignores_order_and_comments_but_no_rule():

@@ -86,7 +86,8 @@ def test_a_difference_passes_only_if_it_agrees_with_expect(ask):
     assert found(ask(lines(ALLOWED, role("guest", expect=1)))) == [("access-widened", 2)]
     contradicted = lines(ALLOWED, role("guest", expect=True), role("guest", expect=False))
     assert found(ask(contradicted)) == [("access-widened", 2)]
-    assert found(ask(lines(ALLOWED, role("nobody", expect=True)))) == [("expectation-unmet", 2)]
+    unmet = ask(lines(ALLOWED, role("nobody", expect=True)))
+    assert (unmet.returncode, found(unmet)) == (1, [("expectation-unmet", 2)])
 
 
 @pytest.mark.parametrize(

@@ -53,11 +53,11 @@ def test_each_answer_of_a_batch_belongs_to_its_own_check(servers):
     assert result.json()["coverage"]["judged"] == {"requests": 1200, "allowedByBaseline": 2}
 
 
-def test_a_new_permission_widens_access_and_one_that_is_gone_or_malformed_fails(servers):
+def test_a_new_permission_widens_access_a_removed_one_narrows_it_and_an_unknown_one_fails(servers):
     old, new, _ = servers
     requests = lines(*(f"document:{rest}@user:member" for rest in ("plan#view", "plan#edit", "plan#nope", "p!an#view")))
     assert found(ask(old, new, requests)) == [("access-widened", 2), ("decision-failed", 3), ("decision-failed", 4)]
-    assert found(ask(new, old, requests)) == [("decision-failed", line) for line in (2, 3, 4)]
+    assert found(ask(new, old, requests)) == [("access-narrowed", 2), ("decision-failed", 3), ("decision-failed", 4)]
 
 
 def test_a_wrong_key_is_no_match(servers):

@@ -93,10 +93,17 @@ def _answer(request: DecisionRequest, result: Json) -> DecisionResult:
     effect = as_dict(result.get("actions")).get(request.body["action"])
     if effect not in (ALLOW, DENY):
         return DecisionResult(error="the answer has no effect for this action")
-    if not result.get("outputs"):
+    outputs, invalid = result.get("outputs"), result.get("validationErrors")
+    if not (outputs or invalid):
         return _PLAIN[effect]
-    outputs = {str(output.get("src")): output.get("val") for output in map(as_dict, result["outputs"])}
-    return DecisionResult(effect, effect == ALLOW, outputs)
+    detail = {
+        str(output.get("src")): {"error": output["error"]} if output.get("error") else output.get("val")
+        for output in map(as_dict, outputs if isinstance(outputs, list) else [])
+    }
+    if isinstance(invalid, list) and invalid:
+        # They come in no fixed order.
+        detail["validationErrors"] = sorted(invalid, key=exact_json)
+    return DecisionResult(effect, effect == ALLOW, detail)
 
 
 def _logged(record: RequestRecord) -> Iterator[RequestEntry]:

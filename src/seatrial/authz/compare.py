@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from seatrial.authz.decisions import ABSENT, DecisionRequest, DecisionResult, RequestEntry
 from seatrial.authz.engine import DecisionService, Engine
@@ -35,7 +35,6 @@ class DecisionComparison:
     # Each distinct request appears once.
     differences: list[DecisionDifference] = field(default_factory=list)
     intended: list[DecisionDifference] = field(default_factory=list)
-    unmet: list[DecisionDifference] = field(default_factory=list)
     baseline_answers: int = 0
     baseline_allows: int = 0
     candidate_answers: int = 0
@@ -45,8 +44,8 @@ class DecisionComparison:
 
 
 def classify(baseline: DecisionResult, candidate: DecisionResult) -> Rule | None:
-    """Returns None for a match. A permission that only the candidate's schema has was held by nobody before."""
-    if candidate.error or (baseline.error and not baseline.is_unknown):
+    """Returns None for a match. A permission that a schema does not have is held by nobody there."""
+    if baseline.has_failed or candidate.has_failed or (baseline.is_unknown and candidate.is_unknown):
         return rules.DECISION_FAILED
     if baseline is candidate:
         return None
@@ -55,14 +54,39 @@ def classify(baseline: DecisionResult, candidate: DecisionResult) -> Rule | None
     return None if baseline.text == candidate.text else rules.DECISION_CHANGED
 
 
-def is_intended(difference: DecisionDifference, expects: Sequence[Any]) -> bool:
-    """An `expect` that the baseline already gives says nothing about what else changed."""
-    if difference.rule in (rules.DECISION_FAILED, rules.DECISION_UNSTABLE) or not expects:
-        return False
+def is_intended(difference: DecisionDifference, tests: Sequence[DecisionRequest]) -> bool:
+    """`tests` ask the same, each with an `expect`. One that the baseline meets says nothing about what else changed."""
     baseline, candidate = difference.baseline, difference.candidate
-    # An undefined decision meets `false`, and a policy may still come to say so itself.
-    is_new = baseline.is_unknown or baseline.value is ABSENT
-    return all(candidate.meets(expect) and (is_new or not baseline.meets(expect)) for expect in expects)
+    if not tests or difference.rule in (rules.DECISION_UNSTABLE, rules.EXPECTATION_UNMET):
+        return False
+    if difference.rule is rules.DECISION_FAILED and not _is_repaired(baseline, candidate):
+        return False
+    # An undefined decision meets `false`, and a policy may still come to say so itself. An error has no value either.
+    is_new = baseline.value is ABSENT
+    return all(test.is_met_by(candidate) and (is_new or not test.is_met_by(baseline)) for test in tests)
+
+
+def _is_repaired(baseline: DecisionResult, candidate: DecisionResult) -> bool:
+    return baseline.has_failed and not baseline.is_unreachable and not candidate.error
+
+
+def _is_obsolete(request: DecisionRequest, baseline: DecisionResult, candidate: DecisionResult) -> bool:
+    """A request that lets nobody in on either side, since the baseline cannot answer it, may be deleted."""
+    is_answered = not (baseline.is_unreachable or candidate.is_unreachable)
+    return request.is_dropped and is_answered and bool(baseline.error) and not candidate.allows
+
+
+def requests_of_both(old: Iterable[RequestEntry], new: Iterable[RequestEntry]) -> Iterator[RequestEntry]:
+    """Only the candidate's `expect` can approve a difference, since only that was reviewed with this change."""
+    asked = set()
+    for entry in new:
+        if isinstance(entry, DecisionRequest):
+            asked.add(entry.key)
+        yield entry
+    for entry in old:
+        if isinstance(entry, DecisionRequest) and entry.key not in asked:
+            asked.add(entry.key)
+            yield entry._replace(expect=ABSENT, is_dropped=True)
 
 
 async def compare(
@@ -83,7 +107,7 @@ class _ComparisonRun:
         self._baseline, self._candidate, self._progress = baseline, candidate, progress
         self._result, self._unanswered_calls = DecisionComparison(), 0
         # A log may hold a request without the `expect` that a later file gives it.
-        self._expects: dict[bytes, list[Any]] = defaultdict(list)
+        self._tests: dict[bytes, list[DecisionRequest]] = defaultdict(list)
         self._found: dict[tuple[bytes, str, bytes], DecisionDifference] = {}
 
     def requests(self, entries: Iterable[RequestEntry]) -> Iterator[DecisionRequest]:
@@ -92,7 +116,7 @@ class _ComparisonRun:
                 self._result.skipped[entry.reason] += 1
                 continue
             if entry.expect is not ABSENT:
-                self._expects[entry.key].append(entry.expect)
+                self._tests[entry.key].append(entry._replace(body={}))
             yield entry
 
     async def compare_batch(self, batch: Sequence[DecisionRequest]) -> None:
@@ -109,10 +133,11 @@ class _ComparisonRun:
             result.baseline_allows += old.allows
             result.candidate_answers += not new.error
             if (rule := classify(old, new)) is rules.DECISION_FAILED:
-                self._keep(DecisionDifference(rule, request, old, new))
+                if not _is_obsolete(request, old, new):
+                    self._keep(DecisionDifference(rule, request, old, new))
             elif rule:
                 differing.append(DecisionDifference(rule, request, old, new))
-            elif request.expect is not ABSENT and not new.meets(request.expect):
+            elif not request.is_met_by(new):
                 self._keep(DecisionDifference(rules.EXPECTATION_UNMET, request, old, new))
         if differing:
             await self._confirm(differing)
@@ -134,9 +159,9 @@ class _ComparisonRun:
     def finish(self) -> DecisionComparison:
         result = self._result
         for difference in sorted(self._found.values(), key=_sort_key):
-            if difference.rule is rules.EXPECTATION_UNMET:
-                result.unmet.append(difference)
-            elif is_intended(difference, self._expects.get(difference.request.key, ())):
+            # A baseline that fails on every request, as for a wrong token, has no fault in its policy to be fixed.
+            is_refused = difference.baseline.has_failed and not result.baseline_answers
+            if not is_refused and is_intended(difference, self._tests.get(difference.request.key, ())):
                 result.intended.append(difference)
             else:
                 result.differences.append(difference)
@@ -146,7 +171,7 @@ class _ComparisonRun:
 def _confirmed(difference: DecisionDifference, again: DecisionResult) -> DecisionDifference:
     if difference.rule in (rules.DECISION_FAILED, rules.DECISION_UNSTABLE):
         return difference
-    if again.error and not again.is_unknown:
+    if again.has_failed:
         return difference._replace(rule=rules.DECISION_FAILED, baseline=again)
     if again.text != difference.baseline.text:
         return difference._replace(rule=rules.DECISION_UNSTABLE, again=again)

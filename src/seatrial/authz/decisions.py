@@ -43,6 +43,15 @@ class DecisionRequest(NamedTuple):
     file: str
     line: int | None
     expect: Any = ABSENT
+    # A Rego test that only names a rule takes any result but false for true.
+    is_any_value_true: bool = False
+    # Only the baseline's files have it: the change deletes it.
+    is_dropped: bool = False
+
+    def is_met_by(self, answer: "DecisionResult") -> bool:
+        if self.is_any_value_true and self.expect is True:
+            return answer.value is not ABSENT and answer.value is not False
+        return self.expect is ABSENT or answer.meets(self.expect)
 
     @property
     def key(self) -> bytes:
@@ -74,6 +83,11 @@ class DecisionResult(NamedTuple):
     is_unreachable: bool = False
     # The error says only that the engine's schema has no such type or permission.
     is_unknown: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        """Not knowing a permission is an answer: nobody has that permission."""
+        return bool(self.error) and not self.is_unknown
 
     @property
     def text(self) -> bytes:

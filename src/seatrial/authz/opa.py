@@ -205,11 +205,12 @@ class _RegoTests:
         value, end = self._value(at + 3)
         if words[end] not in _ENDS or words[self._past_line_ends(end)] == "with":
             raise _NotLiteralError
-        rule, expect = self._assertion(at)
-        return DecisionRequest({"path": self._path(rule), "input": value}, self._name, self._tokens[at].line, expect)
+        rule, expect, is_any_value_true = self._assertion(at)
+        body = {"path": self._path(rule), "input": value}
+        return DecisionRequest(body, self._name, self._tokens[at].line, expect, is_any_value_true)
 
-    def _assertion(self, at: int) -> tuple[str, Any]:
-        """Returns the rule and the expected result of the statement that ends at `at`."""
+    def _assertion(self, at: int) -> tuple[str, Any, bool]:
+        """Returns the rule, the expected result, and whether the statement that ends at `at` is only a name."""
         words = self._words
         while words[at - 1] == "\n":
             at -= 1
@@ -219,14 +220,14 @@ class _RegoTests:
             depth += (words[start] in ("}", "]", ")")) - (words[start] in ("{", "[", "("))
         match words[start:at]:
             case [rule]:
-                return rule, True
+                return rule, True, True
             case ["not", rule]:
-                return rule, False
+                return rule, False, False
             case [_, ":=", rule] | ["count", "(", rule, ")", "==" | ">" | ">=" | "!=", _]:
-                return rule, ABSENT
+                return rule, ABSENT, False
             case [rule, "==", *_]:
                 expect, end = self._value(start + 2)
-                return rule, expect if end == at else ABSENT
+                return rule, expect if end == at else ABSENT, False
         raise _NotLiteralError
 
     def _path(self, rule: str) -> str:

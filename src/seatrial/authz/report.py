@@ -43,7 +43,7 @@ def finding_about(subject: str, rule: Rule, message: str, fix: str = "", **detai
 
 
 def report(engine: Engine, comparison: DecisionComparison, is_one_service: bool = False) -> Report:
-    differences = by_severity(comparison.differences + comparison.unmet)
+    differences = by_severity(comparison.differences)
     findings = _with_unique_ids([finding(engine, difference) for difference in differences])
     if not comparison.baseline_allows and (comparison.baseline_answers or not comparison.count(rules.DECISION_FAILED)):
         asked = pluralize(comparison.asked_count, "request")
@@ -56,7 +56,8 @@ def report(engine: Engine, comparison: DecisionComparison, is_one_service: bool 
     coverage = Coverage(counts, dict(comparison.skipped), ["every request that is not in the files"])
     intended = [finding(engine, difference) for difference in comparison.intended]
     listed = [{"change": one.rule, "location": one.to_json()["location"]} | one.extra for one in intended]
-    changes = ", ".join(f"{number:,} {rule}" for rule, number in Counter(one.rule for one in intended).items())
+    kinds = Counter("repaired" if one.rule == rules.DECISION_FAILED.name else one.rule for one in intended)
+    changes = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
     remarks = [f"Intended, since they agree with `expect`: {changes}."] if intended else []
     return Report(findings, coverage, {"intended": listed}, remarks)
 
@@ -114,9 +115,12 @@ def _message(difference: DecisionDifference, shown: dict[str, str]) -> str:
         return f"The baseline said {shown['baseline']}, and then {shown['baselineAgain']}."
     if difference.rule is rules.EXPECTATION_UNMET:
         return f"The decision is {shown['candidate']}, and {shown['expect']} is expected."
-    before = "has no such permission" if difference.baseline.is_unknown else f"says {shown['baseline']}"
+    before, after = (
+        "has no such permission" if getattr(difference, side).is_unknown else f"says {shown[side]}"
+        for side in ("baseline", "candidate")
+    )
     expected = f", where {shown['expect']} is expected" if "expect" in shown else ""
-    return f"The baseline {before}, and the candidate says {shown['candidate']}{expected}."
+    return f"The baseline {before}, and the candidate {after}{expected}."
 
 
 def _with_unique_ids(findings: list[Finding]) -> list[Finding]:

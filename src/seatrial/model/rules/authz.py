@@ -14,7 +14,7 @@ ACCESS_WIDENED = Rule(
 ACCESS_NARROWED = Rule(
     "access-narrowed",
     Severity.ERROR,
-    meaning="The candidate does not allow a request that the baseline allows.",
+    meaning="The candidate does not allow a request that the baseline allows, or no longer has its permission.",
     advice=_IF_INTENDED,
 )
 
@@ -32,7 +32,10 @@ DECISION_FAILED = Rule(
     "decision-failed",
     Severity.ERROR,
     meaning="A service gave an error, or no answer in time. That is no match, even when both fail alike.",
-    advice="Repair the service, the policy or the request. A failed request cannot be expected or promoted.",
+    advice=(
+        "Repair the service, the policy or the request. If only the baseline's policy fails on it, give the request "
+        "an `expect` that the candidate meets."
+    ),
     unverified=True,
 )
 
@@ -71,8 +74,11 @@ COMPARISON_INCOMPLETE = Rule(
 
 EXPECTATION_UNMET = Rule(
     "expectation-unmet",
-    Severity.WARNING,
-    meaning="Both services give the same decision, and it is not the request's `expect`.",
+    Severity.ERROR,
+    meaning=(
+        "The candidate's decision is not the request's `expect`, and the baseline gives the same. A change that was "
+        "meant to grant or revoke this access does not do so."
+    ),
     advice="Correct the policy or the `expect`.",
 )
 
