@@ -52,14 +52,18 @@ class JsonClient:
             yield cls(session, endpoint)
 
     async def post(self, path: str, body: Any) -> Json:
-        """Returns the JSON object of a 200. Raises CallError for anything else."""
-        url, content = self._url(path), exact_json(body)
+        return await self.call("POST", path, body)
+
+    async def call(self, method: str, path: str, body: Any = None, query: dict[str, str] | None = None) -> Json:
+        """Returns the JSON object of a success. Raises CallError for anything else."""
+        url = self._url(path).with_query(query) if query else self._url(path)
+        content = None if body is None else exact_json(body)
         try:
             try:
-                status, reply = await self._send(url, content)
+                status, reply = await self._send(method, url, content)
             except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
                 # A server may close an idle connection just as it is used again.
-                status, reply = await self._send(url, content)
+                status, reply = await self._send(method, url, content)
         except TimeoutError:
             raise CallError(f"no answer within {self._timeout:g} s") from None
         except aiohttp.ClientError as error:
@@ -68,7 +72,9 @@ class JsonClient:
             data = parse_json(reply)
         except (ValueError, RecursionError):
             data = None
-        if status != 200:
+        if status == 204 and method == "DELETE":
+            return {}
+        if status not in (200, 201):
             # Only the headline: the details of an error quote the policy and the input.
             message = as_dict(data).get("message")
             raise CallError(f"HTTP {status}" + (f": {message.strip()}" if isinstance(message, str) else ""), status)
@@ -76,9 +82,9 @@ class JsonClient:
             raise CallError("the answer is not a decision in JSON", status)
         return data
 
-    async def _send(self, url: URL, content: bytes) -> tuple[int, bytes]:
-        async with self._session.post(
-            url, data=content, allow_redirects=False, server_hostname=self._server_name
+    async def _send(self, method: str, url: URL, content: bytes | None) -> tuple[int, bytes]:
+        async with self._session.request(
+            method, url, data=content, allow_redirects=False, server_hostname=self._server_name
         ) as response:
             return response.status, await response.read()
 
