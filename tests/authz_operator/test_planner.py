@@ -70,6 +70,20 @@ def planned(*arguments, **fields):
         ("opa", {"flags": ["--set=$(SETTING)=store"]}),
         ("opa", {"config": {"${KEY}": {"main": {"service": "store"}}}}),
         ("opa", {"env": {"secret": "env"}, "objects": {"env": {"OPA_RUN_WATCH": "true"}}}),
+        *(
+            ("opa", {"pod": {"volumes": [{"name": "more", "emptyDir": {}, "mountPath": path}]}})
+            for path in ("/etc/seatrial/policy/more", "//etc/x/../seatrial/", "etc", "/", "/scratch/db")
+        ),
+        ("opa", {"pod": {"volumes": [{"name": "revision", "emptyDir": {}}]}}),
+        ("opa", {"pod": {"volumes": [{"name": "db"}]}, "config": {"storage": {"disk": {"directory": "/db"}}}}),
+        (
+            "opa",
+            {
+                "pod": {
+                    "sidecars": [{"name": "a", "image": "a", "volumeMounts": [{"name": "scratch", "mountPath": "/s"}]}]
+                }
+            },
+        ),
         ("cerbos", {"config": {"storage": {"driver": "git"}}}),
         ("cerbos", {"config": {"server": {"adminAPI": {"enabled": True}}}}),
         ("cerbos", {"flags": ["--set=server.adminAPI.enabled=true"]}),
@@ -103,6 +117,32 @@ def test_a_source_that_cannot_be_used_is_refused_with_its_cause(fields, reason, 
     with pytest.raises(RefusedError, match=message) as refusal:
         planned(**fields)
     assert refusal.value.reason == reason
+
+
+POD = {
+    "volumes": [{"name": "ca", "secret": {"secretName": "ca", "defaultMode": 288}, "mountPath": "/ca"}],
+    "sidecars": [{"name": "proxy", "image": "proxy", "args": ["--port=5432"]}],
+    "ports": [{"name": "metrics", "containerPort": 9191}],
+}
+
+
+def test_the_job_has_the_volumes_and_the_sidecars_of_the_pods_and_can_still_end():
+    revision = planned("spicedb", pod=POD).data.revision
+    for pod in (revision.template["spec"], revision.job["template"]["spec"]):
+        assert {"name": "ca", "secret": {"secretName": "ca", "defaultMode": 288}} in pod["volumes"]
+        ((engine,), (proxy,)) = pod["containers"], pod["initContainers"]
+        assert {"name": "ca", "mountPath": "/ca"} in engine["volumeMounts"]
+        assert (proxy["args"], proxy["restartPolicy"]) == (["--port=5432"], "Always")
+    assert revision.template["spec"]["containers"][0]["ports"][-1] == POD["ports"][0]
+
+
+def test_a_volume_that_opa_reads_is_a_copy_so_that_an_edit_is_a_new_revision():
+    first, second = (planned(pod=POD, objects={"ca": {"keys.json": text}}).data for text in ("first", "second"))
+    copy = first.revision.template["spec"]["volumes"][-1]["secret"]
+    (item,) = copy["items"]
+    assert (copy["secretName"], copy["defaultMode"], item["path"]) == (first.revision.deployment, 288, "keys.json")
+    assert (first.files[item["key"]], first.secret_values) == (b"first", [b"first"])
+    assert first.revision.deployment != second.revision.deployment
 
 
 def test_whatever_reaches_a_pod_makes_new_pods_and_nothing_else_does():

@@ -80,6 +80,8 @@ def _structural(schema: Json, definitions: Json | None = None) -> Json:
     """Removes references and nulls. Defaults go too, since stored ones would make revisions of their own."""
     definitions = schema.get("$defs", definitions) or {}
     node: dict[str, Any] = {key: value for key, value in schema.items() if key not in ("$defs", "title", "default")}
+    if node.get("x-kubernetes-int-or-string"):
+        del node["anyOf"]
     if "anyOf" in node:
         return _structural(node.pop("anyOf")[0] | node, definitions)
     if "$ref" in node:

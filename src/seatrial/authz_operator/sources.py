@@ -57,10 +57,26 @@ def credentials(spec: ServiceSpec) -> list[SourceRef]:
     return [SourceRef("Secret", part.secret) for part in (spec.env, spec.token, spec.tls, spec.spicedb) if part]
 
 
+def copied_volumes(spec: ServiceSpec) -> dict[str, SourceRef]:
+    """Returns the ConfigMaps and Secrets that are copied into a revision, by the names of their volumes.
+
+    OPA and Cerbos decide by the files that they read, so an edit must not reach them without a comparison. The other
+    engines decide by their datastore, and their volumes stay live, so that its certificates can be renewed.
+    """
+    mounted = {mount.name for mount in spec.pod.mounts} if spec.engine in ("opa", "cerbos") else set()
+    copied = {}
+    for volume in spec.pod.volumes:
+        if volume.name in mounted and volume.config_map:
+            copied[volume.name] = SourceRef("ConfigMap", volume.config_map.name)
+        elif volume.name in mounted and volume.secret:
+            copied[volume.name] = SourceRef("Secret", volume.secret.secret_name)
+    return copied
+
+
 def references(spec: ServiceSpec) -> list[SourceRef]:
     sources = [spec.policy, spec.decisions, *([spec.spicedb.update_graph] if spec.spicedb else [])]
     found = [*credentials(spec), *filter(None, [*map(_reference, sources), _migration_secret(spec)])]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys([*found, *copied_volumes(spec).values()]))
 
 
 def _reference(source: Source) -> SourceRef | None:

@@ -12,6 +12,7 @@ from seatrial.model.user_files import Strict
 Name = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Duration = Annotated[str, Field(pattern=r"^([0-9]{1,6}(\.[0-9]+)?(h|ms|m|s))+$", max_length=32)]
+Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 def _rule(rule: str, message: str) -> Callable[[Json], None]:
@@ -57,6 +58,71 @@ class Tls(_SpecModel):
     """A name in the certificate, which the operator verifies. Default: NAME.NAMESPACE.svc"""
 
 
+class _KubernetesModel(_SpecModel):
+    """Only the fields that the operator reads are named. The API server checks the rest, in a dry run."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class KeyToPath(_KubernetesModel):
+    key: str
+    path: str
+
+
+class ConfigMapVolume(_KubernetesModel):
+    name: Name
+    items: list[KeyToPath] = Field(default=[])
+    optional: bool = False
+
+
+class SecretVolume(_KubernetesModel):
+    secret_name: Name
+    items: list[KeyToPath] = Field(default=[])
+    optional: bool = False
+
+
+class Volume(_KubernetesModel):
+    name: Name
+    mount_path: str | None = None
+    """Where the engine's container has it. It is short for an entry of pod.volumeMounts."""
+    config_map: ConfigMapVolume | None = None
+    secret: SecretVolume | None = None
+
+
+class VolumeMount(_KubernetesModel):
+    name: Name
+    mount_path: str
+
+
+class ContainerPort(_KubernetesModel):
+    container_port: Port
+    name: str | None = None
+
+
+class Sidecar(_KubernetesModel):
+    name: Name
+    image: str
+    ports: list[ContainerPort] = Field(default=[])
+    volume_mounts: list[VolumeMount] = Field(default=[])
+
+
+class ServicePort(_KubernetesModel):
+    name: Name
+    """A port with the name or the number of one that the Service has anyway replaces it."""
+    port: Port
+    target_port: int | str | None = Field(None, json_schema_extra={"x-kubernetes-int-or-string": True})
+    """Default: where the port that it replaces leads, or else the same number."""
+
+
+class Service(_SpecModel):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] | None = None
+    """Default: ClusterIP, or the type of an adopted Service."""
+    ports: list[ServicePort] = Field(default=[])
+    """Further ports, beside the engine's."""
+    annotations: dict[str, str] = Field(default={})
+    """Such as those that keep a load balancer internal."""
+
+
 class Pod(_SpecModel):
     labels: dict[str, str] = Field(default={})
     annotations: dict[str, str] = Field(default={})
@@ -69,6 +135,20 @@ class Pod(_SpecModel):
     image_pull_secrets: list[dict[str, str]] = Field(default=[])
     security_context: dict[str, Any] = Field(default={})
     """Replaces the default, which meets the restricted Pod Security level as user 65532."""
+    volumes: list[Volume] = Field(default=[])
+    """Further volumes, also of a migration's Job."""
+    volume_mounts: list[VolumeMount] = Field(default=[])
+    """Further mounts of the engine's container."""
+    sidecars: list[Sidecar] = Field(default=[])
+    """Containers that start before the engine and end after it, also in a migration's Job."""
+    ports: list[ContainerPort] = Field(default=[])
+    """Further ports of the engine's container."""
+
+    @property
+    def mounts(self) -> list[VolumeMount]:
+        """All that the engine's container mounts of `volumes`."""
+        short = [{"name": one.name, "mountPath": one.mount_path} for one in self.volumes if one.mount_path]
+        return [*map(VolumeMount.model_validate, short), *self.volume_mounts]
 
 
 class Timing(_SpecModel):
@@ -139,5 +219,6 @@ class ServiceSpec(_SpecModel):
     tls: Tls | None = None
     resources: dict[str, Any] = Field(default={})
     pod: Pod = Pod()
+    service: Service = Service()
     rollout: Timing = Timing()
     spicedb: SpiceDb | None = None

@@ -1,15 +1,19 @@
 """What the pods of every engine have in common."""
 
+import posixpath
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from pydantic import BaseModel
 
 from seatrial.authz_operator.engines import ports_of
 from seatrial.authz_operator.errors import RefusedError
 from seatrial.authz_operator.names import PODS_LABEL, SERVICE_LABEL
 from seatrial.authz_operator.revision import CA_BUNDLE, CERTIFICATE, TOKEN
-from seatrial.authz_operator.sources import DeclaredSources, Files, SourceRef, credentials
-from seatrial.authz_operator.spec import ServiceSpec
+from seatrial.authz_operator.sources import DeclaredSources, Files, SourceRef, copied_volumes, credentials
+from seatrial.authz_operator.spec import Pod, ServiceSpec, Volume
 from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY, SPREAD
 from seatrial.model.document import Json
 
@@ -20,6 +24,9 @@ SET_BY_OPERATOR = "is set by the operator"
 _FLAG = re.compile(r"--([a-z0-9][\w.-]*)(?:=(.*))?", re.DOTALL).fullmatch
 # Long enough for a Service to stop sending new connections to a pod that is ending.
 _STOP_DELAY = 5
+_OWN_VOLUMES = {"scratch": "/scratch", "revision": MOUNT}
+# The other fields of spec.pod are those of a pod's spec.
+_NOT_OF_THE_POD_SPEC = {"labels", "annotations", "volumes", "volume_mounts", "sidecars", "ports"}
 
 
 @dataclass(repr=False)
@@ -34,10 +41,16 @@ class PodBuilder:
     secrets: list[str] = field(default_factory=list)
     _paths: dict[str, str] = field(default_factory=dict)
     _variables: dict[str, str] = field(default_factory=dict)
+    # For each volume that is copied, these are its items in the pods' Secret.
+    _copies: dict[str, list[Json]] = field(default_factory=dict)
+    # Each is laid over the usual settings of a container, and must succeed before the engine starts.
+    init_containers: list[Json] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         spec, sources = self.spec, self.sources
-        salts = [sources.content(reference).salt for reference in credentials(spec)]
+        _check_mounts(spec.pod)
+        copied = copied_volumes(spec)
+        salts = [sources.content(reference).salt for reference in [*credentials(spec), *copied.values()]]
         self.files["salt"] = " ".join(["1", *salts]).encode()
         if spec.tls:
             self.add(CERTIFICATE, sources.value(spec.tls.secret, "tls.crt"), path=TLS_CERTIFICATE)
@@ -50,6 +63,22 @@ class PodBuilder:
             if name.upper().startswith(f"{spec.engine.upper()}_") and name != "CERBOS_HUB_CLIENT_SECRET":
                 raise refusal(f"The variable {name}", "is a flag in disguise; put it in spec.flags or spec.config")
             self.add(f"env-{name}", value, variable=name, is_secret=True)
+        for volume in spec.pod.volumes:
+            if volume.name in copied:
+                self._copy_volume(volume, copied[volume.name])
+
+    def _copy_volume(self, volume: Volume, reference: SourceRef) -> None:
+        source, files = volume.config_map or volume.secret, self.sources.content(reference).files
+        assert source
+        items = [_as_json(item) for item in source.items] or [{"key": key, "path": key} for key in sorted(files)]
+        self._copies[volume.name] = []
+        for item in items:
+            if item["key"] in files:
+                key = f"volume-{len(self.files)}"
+                self.add(key, files[item["key"]], is_secret=reference.kind == "Secret")
+                self._copies[volume.name].append(item | {"key": key})
+            elif not source.optional:
+                raise RefusedError("SourceMissing", f"{reference.kind} {reference.name} has no {item['key']}.")
 
     @property
     def spec(self) -> ServiceSpec:
@@ -85,6 +114,8 @@ class PodBuilder:
             volumes.append({"name": "revision", "secret": {"secretName": secret, "items": items}})
             # A subPath shows plain files where the volume shows links, which engines skip or load twice.
             mounts.append({"name": "revision", "mountPath": MOUNT, "subPath": "files", "readOnly": True})
+        volumes += [self._volume(volume, secret) for volume in pod.volumes]
+        mounts += map(_as_json, pod.mounts)
         usual = {
             "name": self.spec.engine,
             "image": self.image,
@@ -95,23 +126,45 @@ class PodBuilder:
             "volumeMounts": mounts,
         }
         spec: Json = {"securityContext": POD_SECURITY, "topologySpreadConstraints": [SPREAD]}
-        spec |= pod.model_dump(by_alias=True, exclude_defaults=True, exclude={"labels", "annotations"})
+        spec |= pod.model_dump(by_alias=True, exclude_defaults=True, exclude=_NOT_OF_THE_POD_SPEC)
         spec["topologySpreadConstraints"] = [
             {"labelSelector": {"matchLabels": labels}} | rule for rule in spec["topologySpreadConstraints"]
         ]
         fixed = {"automountServiceAccountToken": False, "enableServiceLinks": False, "volumes": volumes}
+        # As init containers that keep running, sidecars are up before the engine needs them, and let a Job finish.
+        sidecars = [
+            {"securityContext": CONTAINER_SECURITY, "terminationMessagePolicy": "FallbackToLogsOnError"}
+            | _as_json(sidecar)
+            | {"restartPolicy": "Always"}
+            for sidecar in pod.sidecars
+        ]
+        if init_containers := [*sidecars, *(usual | one for one in self.init_containers)]:
+            fixed["initContainers"] = init_containers
         return {
             "metadata": {"labels": pod.labels | labels, "annotations": pod.annotations},
             "spec": spec | fixed | {"containers": [usual | container]},
         }
 
+    def _volume(self, volume: Volume, secret: str) -> Json:
+        declared = {key: value for key, value in _as_json(volume).items() if key != "mountPath"}
+        if (items := self._copies.get(volume.name)) is None:
+            return declared
+        # With no items, it would show the whole Secret.
+        if not items:
+            return {"name": volume.name, "emptyDir": {}}
+        source = declared.get("configMap") or declared["secret"]
+        mode = {key: value for key, value in source.items() if key == "defaultMode"}
+        return {"name": volume.name, "secret": {"secretName": secret, "items": items} | mode}
+
     def server(self, args: list[str], probe: Json) -> Json:
         """Returns the container of an engine that serves."""
         ports = ports_of(self.spec.engine)
+        own = [{"name": name, "containerPort": port} for name, port in ports.items()]
+        further = [_as_json(port) for port in self.spec.pod.ports if port.container_port not in ports.values()]
         check = probe | {"timeoutSeconds": 5}
         return {
             "args": args,
-            "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
+            "ports": [*own, *further],
             "readinessProbe": check | {"periodSeconds": 1, "failureThreshold": 5},
             # Whether it listens, not whether it is well: a restart does not mend a datastore.
             "livenessProbe": {"tcpSocket": {"port": next(iter(ports.values()))}, "failureThreshold": 30},
@@ -120,6 +173,25 @@ class PodBuilder:
 
     def http_probe(self, path: str) -> Json:
         return {"httpGet": {"path": path, "port": "http", "scheme": "HTTPS" if self.spec.tls else "HTTP"}}
+
+
+def _as_json(model: BaseModel) -> Json:
+    return model.model_dump(by_alias=True, exclude_defaults=True)
+
+
+def _check_mounts(pod: Pod) -> None:
+    """Nothing may be laid over the revision's files, and no sidecar may write where the engine keeps its own."""
+    declared = {volume.name for volume in pod.volumes}
+    for name in sorted(declared & _OWN_VOLUMES.keys()):
+        raise refusal(f"The volume name {name}", "is the operator's; choose another")
+    for mount in [*pod.mounts, *(mount for sidecar in pod.sidecars for mount in sidecar.volume_mounts)]:
+        if mount.name not in declared:
+            raise refusal(f"The mount at {mount.mount_path}", f"names {mount.name}, which is not in spec.pod.volumes")
+    for mount in pod.mounts:
+        path = PurePosixPath(posixpath.normpath("/" + mount.mount_path.lstrip("/")))
+        for own in _OWN_VOLUMES.values():
+            if path.is_relative_to(own) or PurePosixPath(own).is_relative_to(path):
+                raise refusal(f"The mount at {mount.mount_path}", f"overlaps {own}, so it {BYPASSES_GATE}")
 
 
 def from_secret(variable: str, secret: str, key: str) -> Json:
