@@ -18,7 +18,7 @@ from seatrial.authz_operator.sources import (
     references,
 )
 from seatrial.authz_operator.spec import ServiceSpec
-from seatrial.authz_operator.status import Datastore, ServiceStatus
+from seatrial.authz_operator.status import Datastore, Inspection, ServiceStatus
 from tests.support.authz import example
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -53,7 +53,7 @@ def sources(engine="opa", objects=None, **fields):
 
 
 def planned(*arguments, **fields):
-    return plan_revision(PlannerInput(IDENTITY, sources(*arguments, **fields)))
+    return plan_revision(PlannerInput(IDENTITY, sources(*arguments, **fields), inspection=Inspection()))
 
 
 @pytest.mark.parametrize(
@@ -201,9 +201,9 @@ def test_a_hop_with_the_same_image_and_flags_still_gets_pods_that_can_confirm_it
     serving = planned("spicedb", graph, version="v3-phase1").data
     situation = PlannerInput(IDENTITY, sources("spicedb", graph, version="v3"), serving, Datastore(migration="b"))
     assert (
-        plan_revision(situation).migration,
+        plan_revision(situation).migrations,
         plan_revision(situation).ref.deployment == serving.revision.deployment,
-    ) == ("c", False)
+    ) == (("c",), False)
 
 
 def test_a_stored_status_and_revision_are_read_as_they_were_written_and_start_no_rollout():

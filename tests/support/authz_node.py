@@ -29,7 +29,7 @@ def load_spicedb(node, tag, head, phased="", has_engine=False):
     """Only a scratch copy needs the engine in its image. Other pods use the one that plays their datastore."""
     files = {"/engine.so": node_engines.spicedb_library()} if has_engine else {}
     variables = {"HEAD_MIGRATION": head, "PHASED_MIGRATIONS": phased, "SPICEDB_LIBRARY": "/engine.so"}
-    variables |= {"LACKS_BULK_CHECKS": 1} if tag < "v1.30" else {}
+    variables |= {"LACKS_BULK_CHECKS": 1, "LACKS_DATASTORE_COMMAND": 1} if tag < "v1.30" else {}
     node.load_python_image(f"local/spicedb:{tag}", "-m", authz_spicedb.__name__, files=files, env=variables)
 
 

@@ -1,9 +1,11 @@
 """A stand-in for SpiceDB's command line, around the real engine. Run it only where there is no route out.
 
 The engine (a shared library, on its memory datastore) gives every decision and judges every schema. The flags, the
-preshared key, the health service and the migrations are imitated here, as SpiceDB's documentation describes them.
+preshared key, the health service and the migrations are imitated here. tests/authz_operator/test_real_spicedb.py holds
+them to the real program.
 
     datastore host PORT         plays a database that the pods of `serve` share
+    datastore head
     datastore migrate REVISION
     serve [FLAG]...
 """
@@ -19,8 +21,11 @@ from urllib.parse import urlsplit
 
 import grpc
 
-# Migrations that misbehave: one fails, and one reports success and does nothing.
-FAILING, SKIPPED = "failing-migration", "skipped-migration"
+# Migrations that misbehave: one fails after a first step, and one reports success and does nothing.
+FAILING, HALFWAY, SKIPPED = "failing-migration", "halfway", "skipped-migration"
+_STEPS = ["add-ns-config-id", "add-xid-columns", "add-xid-constraints", "drop-bigserial-ids"]
+_STEPS += ["add-index-for-transaction-gc", "add-schema-tables", "populate-schema-tables", HALFWAY, FAILING]
+_MIGRATE_FLAG = re.compile("--(datastore-(engine|mysql-table-prefix)|skip-release-check|migration-timeout)").match
 HISTORY = "/standin.Datastore/History"
 _MIGRATE = "/standin.Datastore/Migrate"
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
@@ -80,13 +85,21 @@ class Remote:
         return self._channel.unary_stream(method)(request)
 
     def migrate(self, revision):
-        run = json.dumps({"migration": revision, "user": self._user}).encode()
+        state = self.migration()
+        steps = [] if revision == SKIPPED else _STEPS[_STEPS.index(state) + 1 if state else 0 :]
+        if revision not in (*steps, state, SKIPPED):
+            _fail(f"unable to migrate to `{revision}` revision: unable to compute migration list")
+        for step in steps[: steps.index(revision) + 1] if revision in steps else []:
+            _log(**{"from": state, "to": step, "message": "migrating"})
+            state = state if step == FAILING else step
+        run = json.dumps({"migration": revision, "user": self._user, "state": state}).encode()
         self._channel.unary_unary(_MIGRATE)(run, wait_for_ready=True)
+        if revision == FAILING:
+            _fail(f"error executing migration `{revision}`")
 
     def migration(self):
         history = json.loads(self._channel.unary_unary(HISTORY)(b"", wait_for_ready=True))
-        applied = [run["migration"] for run in history if run["migration"] not in (FAILING, SKIPPED)]
-        return applied[-1] if applied else None
+        return history[-1]["state"] if history else ""
 
 
 class Front(grpc.GenericRpcHandler):
@@ -115,8 +128,19 @@ def _front(flags):
     allowed = [flag.partition("=")[2] for flag in flags if flag.startswith("--datastore-allowed-migrations=")]
     if any(flag.startswith("--datastore-migration-phase=") for flag in flags):
         allowed += os.environ["PHASED_MIGRATIONS"].split()
-    # SpiceDB looks only once.
-    return Front(datastore, key, datastore.migration() in (os.environ["HEAD_MIGRATION"], *allowed))
+    state, head = datastore.migration(), os.environ["HEAD_MIGRATION"]
+    if not (is_ready := state in (head, *allowed)):
+        _log(message=f'datastore is not migrated: currently at revision "{state}", but requires "{head}"')
+    return Front(datastore, key, is_ready)
+
+
+def _log(**fields):
+    print(json.dumps(fields, separators=(",", ":")), file=sys.stderr, flush=True)
+
+
+def _fail(error):
+    _log(error=error)
+    sys.exit(1)
 
 
 def _listen(front, port):
@@ -128,12 +152,15 @@ def _listen(front, port):
 
 
 def main(arguments):
+    if os.environ.get("LACKS_DATASTORE_COMMAND") and arguments[0] != "serve":
+        arguments = ["datastore", *arguments]
     match arguments:
         case ["datastore", "host", port]:
             _listen(Front(Datastore()), port)
-        case ["datastore", "migrate", revision, *_]:
+        case ["datastore", "head", *_]:
+            print(os.environ["HEAD_MIGRATION"])
+        case ["datastore", "migrate", revision, *flags] if all(map(_MIGRATE_FLAG, flags)):
             Remote(os.environ["SPICEDB_DATASTORE_CONN_URI"]).migrate(revision)
-            sys.exit(revision == FAILING)
         case ["serve", *flags]:
             ports = [flag.rpartition(":")[2] for flag in flags if flag.startswith("--grpc-addr=")]
             _listen(_front(flags), ports[0] if ports else 50051)

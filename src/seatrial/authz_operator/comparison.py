@@ -15,7 +15,9 @@ from seatrial.authz.decisions import ABSENT, DecisionRequest, DecisionResult, Re
 from seatrial.authz.engine import DecisionService, Endpoint, Engine, engine_named
 from seatrial.authz_operator import gate
 from seatrial.authz_operator.context import ControllerContext
+from seatrial.authz_operator.engines import datastore_engine
 from seatrial.authz_operator.health import ReadyPod
+from seatrial.authz_operator.recorded_answers import NOT_RECORDED, RecordedAnswers
 from seatrial.authz_operator.revision import CA_BUNDLE, CERTIFICATE, TOKEN, RevisionData
 from seatrial.authz_operator.status import ComparisonStatus, RevisionRef
 from seatrial.model.redaction import CredentialRedactor, SecretWordRedactor
@@ -58,7 +60,11 @@ class RevisionClient:
                 server_name=revision.server_name or None,
                 timeout=30,
             )
-            async with self.engine.connect(endpoint) as service:
+            if revision.has_datastore:
+                connection: Any = datastore_engine(revision.engine).connect(endpoint, revision)
+            else:
+                connection = self.engine.connect(endpoint)
+            async with connection as service:
                 yield service
 
     async def answers(
@@ -68,7 +74,7 @@ class RevisionClient:
             return await compare.ask_all(self.engine, service, requests, CONCURRENCY)
 
     def is_failure(self, answer: DecisionResult) -> bool:
-        """Until SpiceDB has the declared schema, not knowing a name is a real answer from its datastore."""
+        """Until the datastore has the declared schema, not knowing a name is a real answer from it."""
         return bool(answer.error) and not (answer.is_unknown and self.data.schema is None)
 
     async def probe(self, is_schema_written: bool = True) -> ProbeResult:
@@ -110,6 +116,8 @@ class CandidateComparison:
     serving: RevisionData | None
     serving_ref: RevisionRef | None
     has_differed: bool
+    # The answers from before a migration that no revision has been compared with yet.
+    recorded: RecordedAnswers | None = None
 
     @property
     def inputs(self) -> gate.GateInput:
@@ -124,22 +132,28 @@ class CandidateComparison:
             has_failed = outcome.comparison.reason == gate.FAILED
             return outcome if has_failed else outcome._replace(comparison=gate.without_baseline(self.inputs))
         async with baseline.connect() as old, self.candidate.connect() as new:
-            if self.candidate.data.revision.node:
-                new.snapshot = old.snapshot
+            # A snapshot means nothing to another datastore.
+            if self.candidate.data.revision.has_datastore and not (self.serving_ref and self.serving_ref.datastore):
+                new.share_snapshot(old)
             return await self.between(old, new)
 
-    async def between(self, old: DecisionService, new: DecisionService) -> ComparisonResult:
+    async def between(self, old: DecisionService, new: Any) -> ComparisonResult:
         engine, data = self.candidate.engine, self.candidate.data
         entries = requests_of_both(self.serving.entries if self.serving else [], data.entries)
         found = await compare.compare(engine, old, new, entries, CONCURRENCY)
-        if data.revision.node and data.schema is None:
+        remark = await self.recorded.add_differences(engine, new, entries, found) if self.recorded else ""
+        if data.revision.has_datastore and data.schema is None:
             # These requests are asked again, when the declared schema is compared.
             found.differences = [one for one in found.differences if not _is_unknown_to_both(one)]
             if not (found.baseline_answers or found.differences or self.has_differed):
                 # The datastore has no schema yet, so there are no decisions to keep.
                 return await self.alone(gate.FIRST_REVISION, new)
         answered = await compare.ask_all(engine, new, data.own_requests, CONCURRENCY)
-        return ComparisonResult(gate.evaluate(self.inputs, found, self.has_differed), compare.fingerprint(answered))
+        verdict = gate.evaluate(self.inputs, found, self.has_differed)
+        if self.recorded and self.recorded.is_missing and verdict.reason == gate.MATCHED:
+            verdict = gate.without_baseline(self.inputs).replace(message=NOT_RECORDED)
+        verdict = verdict.replace(message=f"{verdict.message} {remark}".strip())
+        return ComparisonResult(verdict, compare.fingerprint(answered))
 
     async def alone(self, reason: str, service: DecisionService | None = None) -> ComparisonResult:
         client, requests = self.candidate, self.candidate.data.own_requests

@@ -1,9 +1,8 @@
 """Builds the objects that run a revision, without I/O."""
 
-from seatrial.authz_operator.engines import ports_of
-from seatrial.authz_operator.engines.spicedb import ALLOWED_MIGRATIONS, job_label, scratch_name
+from seatrial.authz_operator.engines import datastore_engine, ports_of
 from seatrial.authz_operator.errors import BlockedError
-from seatrial.authz_operator.names import PODS_LABEL, REVISION
+from seatrial.authz_operator.names import PODS_LABEL, REVISION, job_label, scratch_name
 from seatrial.authz_operator.revision import ServiceRevision
 from seatrial.authz_operator.status import Adopted, Datastore
 from seatrial.model.document import Json
@@ -16,26 +15,23 @@ def named(kind: str, name: str, **content: object) -> Json:
     return {"kind": kind, "metadata": {"name": name}, **content}
 
 
-def workload(revision: ServiceRevision, replicas: int | None, migrations: list[str]) -> list[Json]:
-    """`migrations` are the states of the datastore, other than its own head, that SpiceDB may start on."""
-    name = revision.deployment
-    objects = [companion | {"metadata": {"name": name}} for companion in revision.companions]
-    if revision.node:
-        slots = [*migrations, *["none"] * len(ALLOWED_MIGRATIONS)]
-        objects.append(named("ConfigMap", name, data=dict(zip(ALLOWED_MIGRATIONS, slots, strict=False))))
+def workload(revision: ServiceRevision, replicas: int | None, datastore: Datastore, is_unconfirmed: bool) -> list[Json]:
+    """Pods that `is_unconfirmed` have yet to show that their migration was applied."""
+    name, companions = revision.deployment, list(revision.companions)
+    if revision.has_datastore:
+        companions += datastore_engine(revision.engine).startup_objects(revision, datastore, is_unconfirmed)
+    objects = [companion | {"metadata": {"name": name}} for companion in companions]
     budget = {"maxUnavailable": 1, "selector": _selector(name), "unhealthyPodEvictionPolicy": "AlwaysAllow"}
     return [*objects, _deployment(name, revision.template, replicas), named("PodDisruptionBudget", name, spec=budget)]
 
 
-def allowed_migrations(revision: ServiceRevision, datastore: Datastore, is_unconfirmed: bool) -> list[str]:
-    """A candidate tolerates nothing else after its migration, so that its readiness proves that it was applied."""
-    if revision.node and is_unconfirmed:
-        return [revision.node.migration] if revision.node.is_phase else []
-    return [*filter(None, [datastore.migration]), *datastore.attempted[1 - len(ALLOWED_MIGRATIONS) :]]
-
-
 def scratch(revision: ServiceRevision) -> Json:
     return _deployment(scratch_name(revision.deployment), revision.scratch, 1)
+
+
+def inspection_job(name: str, template: Json) -> Json:
+    """It is tried until it is removed, since the database may not be up yet."""
+    return named("Job", name, spec={"backoffLimit": 1_000_000, "template": template})
 
 
 def migration_job(name: str, revision: ServiceRevision, digest: str) -> Json:

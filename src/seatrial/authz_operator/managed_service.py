@@ -40,6 +40,7 @@ class ManagedService:
         self.objects = OwnedObjects(context, identity, self.record_repair)
         self.revisions = RevisionStore(self.objects, self.name)
         self.step = BackgroundTask(wake, context.rollout_limit)
+        self.job_log = BackgroundTask(wake, context.rollout_limit)
         self.recovery = BackgroundTask(wake, context.rollout_limit)
         self.recheck = BackgroundTask(wake, context.recheck_limit)
         self.schema_recheck = BackgroundTask(wake, context.recheck_limit)
@@ -58,7 +59,7 @@ class ManagedService:
         self.sources, self._generation = references(self.spec), data["metadata"]["generation"]
 
     def stop(self) -> None:
-        for task in (self.step, self.recovery, self.recheck, self.schema_recheck):
+        for task in (self.step, self.job_log, self.recovery, self.recheck, self.schema_recheck):
             task.cancel()
 
     def requeue_after(self, seconds: float) -> None:

@@ -59,6 +59,8 @@ def _work_grants(port_forward: bool) -> list[Grant]:
         # It grants the reading of endpoints to SpiceDB's pods, and can grant only what it has.
         Grant("", ["pods", "endpoints"], _READ),
         Grant("discovery.k8s.io", ["endpointslices"], _READ),
+        # Only the log of a Job says which migration a datastore is at.
+        Grant("", ["pods/log"], ["get"]),
         *([Grant("", ["pods/portforward"], ["get", "create"])] if port_forward else []),
     ]
 

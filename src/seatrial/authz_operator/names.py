@@ -33,3 +33,15 @@ HOME_NAMESPACE = "seatrial-system"
 
 def short_digest(digest: str) -> str:
     return digest.removeprefix("sha256:")[:10]
+
+
+def scratch_name(deployment: str) -> str:
+    return f"{deployment}-scratch"
+
+
+def job_label(service: str) -> str:
+    return f"{service}-migration"
+
+
+def baseline_name(service: str) -> str:
+    return f"{service}-baseline"

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 from seatrial.authz.decisions import DecisionRequest, json_digest
 from seatrial.authz.engine import engine_named, read_all
 from seatrial.authz.request_files import in_memory
-from seatrial.authz_operator import update_graph
-from seatrial.authz_operator.engines import module_of, ports_of, spicedb
-from seatrial.authz_operator.engines.pods import PodBuilder, image_of, is_pinned
+from seatrial.authz_operator.engines import datastore_engine, ports_of, stateless_engine
+from seatrial.authz_operator.engines.datastore import Inspector, UpgradeInput
+from seatrial.authz_operator.engines.pods import PodBuilder, image_of
 from seatrial.authz_operator.errors import RefusedError
 from seatrial.authz_operator.names import short_digest
 from seatrial.authz_operator.revision import REVISION_FORMAT, RevisionData, ServiceRevision
 from seatrial.authz_operator.sources import DeclaredSources, Files, credentials, files_digest, gunzipped
-from seatrial.authz_operator.spec import SpiceDb
-from seatrial.authz_operator.status import Datastore, RevisionRef
+from seatrial.authz_operator.spec import DatastoreSettings
+from seatrial.authz_operator.status import Datastore, Inspection, RevisionRef
+from seatrial.model.document import Json
 from seatrial.model.errors import InputError
 from seatrial.model.limits import MIB
 
@@ -39,12 +40,21 @@ class PlannerInput:
     serving: RevisionData | None = None
     datastore: Datastore = field(default_factory=Datastore)
     is_adopting: bool = False
+    inspection: Inspection | None = None
+
+
+class PlannedInspection(NamedTuple):
+    inspector: Inspector
+    template: Json
 
 
 class PlannedRevision(NamedTuple):
     data: RevisionData
     ref: RevisionRef
-    migration: str = ""
+    migrations: tuple[str, ...] = ()
+    is_moved: bool = False
+    # If this is set, the revision is not rolled out. It gives its files to the Job that must run first.
+    inspection: PlannedInspection | None = None
 
 
 def plan_revision(inputs: PlannerInput) -> PlannedRevision:
@@ -52,8 +62,8 @@ def plan_revision(inputs: PlannerInput) -> PlannedRevision:
     for reference in sources.contents:
         sources.content(reference)
     try:
-        settings = sources.spec.spicedb
-        planned = _plan_spicedb(inputs, settings) if settings else _plan_stateless(inputs)
+        settings = sources.spec.datastore
+        planned = _plan_with_datastore(inputs, settings) if settings else _plan_stateless(inputs)
     except InputError as error:
         # The cause can quote the file.
         is_secret = sources.spec.decisions.secret or sources.spec.policy.secret
@@ -68,7 +78,7 @@ def plan_revision(inputs: PlannerInput) -> PlannedRevision:
 def _plan_stateless(inputs: PlannerInput) -> PlannedRevision:
     sources, (namespace, service, _) = inputs.sources, inputs.identity
     spec = sources.spec
-    engine = module_of(spec.engine)
+    engine = stateless_engine(spec.engine)
     builder = PodBuilder(service, namespace, sources, image_of(spec, engine.IMAGE, f":{spec.version}"))
     container = engine.container(builder)
     name = _deployment_name(inputs, builder, builder.template("", "", container))
@@ -79,23 +89,17 @@ def _plan_stateless(inputs: PlannerInput) -> PlannedRevision:
     return PlannedRevision(data, _ref(data, sources, files_digest(sources.files(spec.policy)), is_last=True))
 
 
-def _plan_spicedb(inputs: PlannerInput, settings: SpiceDb) -> PlannedRevision:
+def _plan_with_datastore(inputs: PlannerInput, settings: DatastoreSettings) -> PlannedRevision:
     """Pods and schema never change in one step, so that each is compared on its own: first the pods, hop by hop."""
     sources, serving, (namespace, service, _) = inputs.sources, inputs.serving, inputs.identity
-    spec, graph = sources.spec, update_graph.read_graph(sources.files(settings.update_graph))
-    channel = graph.channel(settings.datastore, settings.channel)
-    target = channel.node(spec.version)
-    serving_node = serving.revision.node if serving else None
-    node, migrates = update_graph.next_step(channel, serving_node, spec.version, inputs.datastore)
-    if node.tag != target.tag and is_pinned(spec.image or ""):
-        raise RefusedError("ImagePinned", f"The way to {target.id} leads through {node.id}, and spec.image is pinned.")
-    tag = f":{node.tag or node.id}" + (node.digest and f"@sha256:{node.digest.removeprefix('sha256:')}")
-    builder = PodBuilder(service, namespace, sources, image_of(spec, graph.image_name or spicedb.IMAGE, tag))
-    pods = spicedb.SpiceDbPods(builder, settings, node)
+    spec, engine = sources.spec, datastore_engine(sources.spec.engine)
+    step = engine.next_step(UpgradeInput(sources, serving, inputs.datastore, inputs.inspection, inputs.is_adopting))
+    builder = PodBuilder(service, namespace, sources, step.image)
+    pods = engine.pods_of(builder, step.release)
     # Only new pods can confirm a migration, and two hops may have one image and the same flags.
-    name = _deployment_name(inputs, builder, [pods.template(""), node.migration])
+    name = _deployment_name(inputs, builder, [pods.template(""), step.release.migration])
 
-    declared = spicedb.schema_of(sources.files(spec.policy))
+    declared = engine.schema_of(sources.files(spec.policy))
     schema: str | None = declared
     requests = _requests(sources)
     secrets = [part for part, source in zip(_PARTS, (spec.decisions, spec.policy), strict=True) if source.secret]
@@ -105,18 +109,19 @@ def _plan_spicedb(inputs: PlannerInput, settings: SpiceDb) -> PlannedRevision:
             # The new requests may name what only the new schema has.
             requests, secrets = serving.requests, [part for part in serving.revision.secrets if part in _PARTS]
     fields = {
-        "version": spec.version if node == target else node.id,
+        "version": spec.version if step.is_last else step.release.id,
         "template": pods.template(name),
         "companions": pods.companions(name),
-        "node": node,
+        "release": step.release,
+        "settings": settings.model_dump(mode="json", by_alias=True, exclude=set(DatastoreSettings.model_fields)),
         "job": pods.job(name),
         "scratch": pods.scratch(name),
         "scratch_limit": settings.scratch_limit,
     }
     data = RevisionData(_revision(builder, name, requests, secrets, fields), builder.files, requests, schema)
-    ref = _ref(data, sources, json_digest(schema) if schema else "", is_last=node == target and schema == declared)
-    # Pods that the operator did not make could not be kept restartable.
-    return PlannedRevision(data, ref, node.migration if migrates and not inputs.is_adopting else "")
+    ref = _ref(data, sources, json_digest(schema) if schema else "", is_last=step.is_last and schema == declared)
+    inspection = PlannedInspection(step.inspector, step.inspector.template(builder, name)) if step.inspector else None
+    return PlannedRevision(data, ref, step.migrations, step.is_moved, inspection)
 
 
 def _deployment_name(inputs: PlannerInput, builder: PodBuilder, unnamed_template: Any) -> str:
@@ -157,7 +162,7 @@ def _ref(data: RevisionData, sources: DeclaredSources, policy: str, is_last: boo
     spec = sources.spec
     secrets = [sources.content(reference).digest for reference in credentials(spec)]
     # What can change a decision, and should be the same in every cluster.
-    configuration = [spec.flags, spec.config, bool(spec.tls), spec.spicedb and spec.spicedb.datastore]
+    configuration = [spec.flags, spec.config, bool(spec.tls), spec.datastore and spec.datastore.datastore]
     variables = sorted(name for name in data.files if name.startswith("env-"))
     pinned = spec.image.rpartition("/")[2].partition(":")[2] if spec.image else ""
     return RevisionRef(

@@ -14,10 +14,11 @@ from seatrial.authz_operator.conditions import ObservedState, with_conditions
 from seatrial.authz_operator.errors import BlockedError, StaleError
 from seatrial.authz_operator.health import DeploymentHealth
 from seatrial.authz_operator.managed_service import ManagedService
+from seatrial.authz_operator.migration import is_migrating
 from seatrial.authz_operator.names import AUTHORIZATION_SERVICES, FIELD_MANAGER, KIND, PODS_LABEL, RESOURCES, RETRY
 from seatrial.authz_operator.repair import Repair, recheck
 from seatrial.authz_operator.status import STATUS_FORMAT, Phase, ServiceStatus
-from seatrial.authz_operator.steps import is_migrating, take_step
+from seatrial.authz_operator.steps import take_step
 from seatrial.kube.client import NO_RETRIES
 from seatrial.kube.response import UnreachableError
 from seatrial.model.document import Json
@@ -127,8 +128,8 @@ def _events(service: ManagedService, old: ServiceStatus, new: ServiceStatus, rep
     before, now = old.condition("Progressing"), new.condition("Progressing")
     if now and (not before or (old.phase, before.reason) != (new.phase, now.reason)):
         yield _Event(new.phase, now.message, new.phase in _WARNINGS)
-    # SpiceDB's decisions change with its relationships.
-    was, serves = (old.serving, new.serving) if service.spec.engine != "spicedb" else (None, None)
+    # Decisions change with the relationships in a datastore.
+    was, serves = (None, None) if service.spec.datastore else (old.serving, new.serving)
     if was and serves and was.revision == serves.revision and was.decisions != serves.decisions:
         yield _Event("DecisionsDrifted", "The serving revision now answers its requests differently.", True)
     is_drained = old.rollout_phase is Phase.DRAINING and new.rollout_phase is not Phase.DRAINING

@@ -1,6 +1,6 @@
 """Keeps the cluster at what the status says should run. It never reads policy or a version from the spec.
 
-It also rechecks the serving revision, whose decisions and SpiceDB schema can change with no object changing.
+It also rechecks the serving revision, whose decisions and stored schema can change with no object changing.
 """
 
 import asyncio
@@ -8,24 +8,24 @@ import contextlib
 from collections.abc import Awaitable
 from dataclasses import replace
 
-from seatrial.authz_operator import adoption, desired, state_machine
+from seatrial.authz_operator import adoption, desired, state_machine, stored_schema
 from seatrial.authz_operator.comparison import ProbeResult
-from seatrial.authz_operator.engines.spicedb import scratch_name
+from seatrial.authz_operator.engines import datastore_engine
 from seatrial.authz_operator.errors import BlockedError, RefusedError
 from seatrial.authz_operator.managed_service import ManagedService
-from seatrial.authz_operator.names import PODS_LABEL
+from seatrial.authz_operator.names import PODS_LABEL, baseline_name, scratch_name
 from seatrial.authz_operator.owned_objects import UNKNOWN_MANAGER, KindAndName
 from seatrial.authz_operator.planner import PlannerInput, plan_revision
 from seatrial.authz_operator.revision import ServiceRevision
 from seatrial.authz_operator.revision_store import RevisionLostError
 from seatrial.authz_operator.sources import read_sources
-from seatrial.authz_operator.status import Phase, RevisionRef, ServiceStatus
+from seatrial.authz_operator.status import Inspection, Phase, RevisionRef, ServiceStatus
 from seatrial.kube.durations import parse_duration
 from seatrial.kube.response import ApiError
 from seatrial.model.document import Json
 from seatrial.model.errors import SeatrialError
 
-_ON_TRIAL = (Phase.STARTING, Phase.COMPARING, Phase.HELD)
+_ON_TRIAL = (Phase.STARTING, Phase.COMPARING)
 _LONGEST_BETWEEN_SCHEMA_READS = 10
 _WRITER = "a client with the preshared key"
 
@@ -59,6 +59,8 @@ class Repair:
         if status.rollout:
             self._needed.add(("Job", status.rollout.job))
             refs += filter(None, [status.rollout.candidate])
+        if status.datastore_of(status.serving).baseline or status.rollout_phase is Phase.MIGRATING:
+            self._needed.add(("Secret", baseline_name(service.name)))
         service.revisions.keep_only(refs)
         secrets = {("Secret", name) for ref in refs for name in service.revisions.names(ref)}
         await service.objects.prune(self._needed | secrets)
@@ -108,8 +110,7 @@ class Repair:
         replicas = service.spec.replicas
         if status.rollout and ref == status.rollout.candidate and not is_serving:
             replicas = self._candidate_replicas()
-        migrations = desired.allowed_migrations(revision, status.datastore, is_unconfirmed)
-        for wanted in desired.workload(revision, replicas, migrations):
+        for wanted in desired.workload(revision, replicas, status.datastore_of(ref), is_unconfirmed):
             on_create = {"replicas": max(status.replicas, 1)} if wanted["kind"] == "Deployment" else None
             await self._ensure(wanted, is_serving, on_create)
 
@@ -159,10 +160,12 @@ async def _recover(service: ManagedService, ref: RevisionRef) -> None:
     sources = await read_sources(service.context.client, service.namespace, spec)
     with contextlib.suppress(RefusedError):
         await sources.download()
-        inputs = PlannerInput(service.identity, sources, None, status.datastore)
+        datastore = status.datastore_of(ref)
+        known = Inspection(migration=datastore.migration, head=datastore.migration)
+        inputs = PlannerInput(service.identity, sources, None, datastore, inspection=known)
         planned = await asyncio.to_thread(plan_revision, inputs)
-        if ref.policy and planned.data.revision.node:
-            # SpiceDB's pods come first, and its schema in a second step.
+        if ref.policy and planned.data.revision.has_datastore:
+            # The pods come first, and the schema in a second step.
             planned = await asyncio.to_thread(plan_revision, replace(inputs, serving=planned.data))
         for name in await service.revisions.restore(ref, planned.data):
             service.record_repair(f"Secret/{name}", "deleted or replaced", UNKNOWN_MANAGER)
@@ -203,13 +206,12 @@ async def _probe_serving(service: ManagedService, serving: RevisionRef) -> Probe
 async def restore_schema(service: ManagedService, serving: RevisionRef, is_drift: bool = True) -> str:
     if not serving.stored_schema:
         return ""
-    from seatrial.authz_operator import spicedb_schema
 
     def repaired() -> None:
         if is_drift:
-            service.record_repair("SpiceDB's schema", "rewritten", _WRITER)
+            service.record_repair(datastore_engine(service.spec.engine).SCHEMA, "rewritten", _WRITER)
 
     client = await service.revision_client(serving)
     if not client.pods:
         raise SeatrialError("no pod of the serving revision is ready")
-    return await spicedb_schema.restore(client, serving.stored_schema, repaired)
+    return await stored_schema.restore(client, serving.stored_schema, repaired)

@@ -1,7 +1,7 @@
 """A revision, and its copy: two immutable Secrets that nothing a user edits can reach.
 
 One holds the files and credentials that the pods use, and is named as their Deployment is. The other is the record:
-the pods' finished template, the requests and SpiceDB's schema. Pods are always made from that stored template, so a
+the pods' finished template, the requests and a stored schema. Pods are always made from that stored template, so a
 release of Seatrial that would render another one restarts nothing.
 """
 
@@ -20,12 +20,27 @@ from seatrial.authz_operator.errors import BlockedError
 from seatrial.authz_operator.names import short_digest
 from seatrial.authz_operator.sources import Files, files_digest
 from seatrial.authz_operator.status import StoredModel
-from seatrial.authz_operator.update_graph import GraphNode
 from seatrial.model.redaction import SecretWordRedactor
 
 REVISION_FORMAT = 1
 # Keys of the pods' Secret that the operator itself reads.
 TOKEN, CERTIFICATE, CA_BUNDLE = "token", "tls.crt", "ca.crt"
+
+
+class Release(StoredModel):
+    """A version of an engine that has a datastore. It is also a node of SpiceDB's update graph."""
+
+    id: str
+    tag: str = ""
+    digest: str = ""
+    # The state of the datastore that it needs.
+    migration: str = ""
+    phase: str = ""
+
+    @property
+    def is_phase(self) -> bool:
+        """It runs a release on a datastore that is not yet at that release's head."""
+        return bool(self.phase) or self.tag not in ("", self.id)
 
 
 class ServiceRevision(StoredModel):
@@ -42,10 +57,16 @@ class ServiceRevision(StoredModel):
     server_name: str = ""
     # What came from Secrets: keys of the pods' Secret, and the words `requests` and `schema`.
     secrets: list[str] = Field(default=[])
-    node: GraphNode | None = None
+    # The rest is only for an engine with a datastore.
+    release: Release | None = Field(default=None, alias="node")
+    settings: dict[str, Any] = Field(default={})
     job: dict[str, Any] = Field(default={})
     scratch: dict[str, Any] = Field(default={})
     scratch_limit: int = 0
+
+    @property
+    def has_datastore(self) -> bool:
+        return self.release is not None
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +74,7 @@ class RevisionData:
     revision: ServiceRevision
     files: Files
     requests: Files
-    # None until the operator is in charge of SpiceDB's schema.
+    # None until the operator is in charge of the schema in the datastore.
     schema: str | None = None
 
     @cached_property

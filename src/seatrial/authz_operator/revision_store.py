@@ -4,6 +4,7 @@ import base64
 
 from seatrial.authz_operator.desired import named
 from seatrial.authz_operator.errors import BlockedError
+from seatrial.authz_operator.names import baseline_name
 from seatrial.authz_operator.owned_objects import OwnedObjects, not_owned
 from seatrial.authz_operator.revision import (
     RevisionData,
@@ -55,6 +56,14 @@ class RevisionStore:
     async def store(self, data: RevisionData) -> None:
         await self._store(data.revision.deployment, data.files)
         await self._store(record_name(self._service, data.digest), data.record)
+
+    async def store_baseline(self, files: Files) -> str:
+        """Replaces the answers from before a migration, and returns their digest."""
+        await self._store(baseline_name(self._service), files)
+        return files_digest(files)
+
+    async def read_baseline(self, digest: str) -> Files | None:
+        return await self._intact(baseline_name(self._service), digest)
 
     async def restore(self, ref: RevisionRef, data: RevisionData) -> list[str]:
         """Puts back those Secrets of `ref` that `data` has exactly, and returns their names."""

@@ -54,7 +54,7 @@ def files_of(data: Json, kind: str) -> Files:
 
 def credentials(spec: ServiceSpec) -> list[SourceRef]:
     """Returns the Secrets that pods and the operator use."""
-    return [SourceRef("Secret", part.secret) for part in (spec.env, spec.token, spec.tls, spec.spicedb) if part]
+    return [SourceRef("Secret", part.secret) for part in (spec.env, spec.token, spec.tls, spec.datastore) if part]
 
 
 def copied_volumes(spec: ServiceSpec) -> dict[str, SourceRef]:
@@ -87,7 +87,7 @@ def _reference(source: Source) -> SourceRef | None:
 
 
 def _migration_secret(spec: ServiceSpec) -> SourceRef | None:
-    secret = spec.spicedb and spec.spicedb.migration.secret
+    secret = spec.datastore and spec.datastore.migration.secret
     return SourceRef("Secret", secret) if secret else None
 
 

@@ -170,7 +170,14 @@ class Migration(_SpecModel):
     flags: list[str] = Field(default=[])
 
 
-class SpiceDb(_SpecModel):
+class DatastoreSettings(_SpecModel):
+    secret: Name
+    migration: Migration = Migration()
+    scratch_limit: int = Field(1_000_000, ge=1)
+    """The most relationships to copy into memory when a schema is tried. Default: 1000000"""
+
+
+class SpiceDb(DatastoreSettings):
     datastore: Literal["postgres", "cockroachdb", "mysql", "spanner"] = Field(json_schema_extra=_IMMUTABLE)
     secret: Name
     """A Secret with datastore_uri and preshared_key."""
@@ -180,9 +187,6 @@ class SpiceDb(_SpecModel):
     """Default: the graph's default channel for the datastore."""
     dispatch: bool | None = None
     """Whether the pods of a revision share work, which they do without TLS. Default: true, unless tls is set."""
-    migration: Migration = Migration()
-    scratch_limit: int = Field(1_000_000, ge=1)
-    """The most relationships to copy into memory when a schema is tried. Default: 1000000"""
 
 
 class ServiceSpec(_SpecModel):
@@ -222,3 +226,8 @@ class ServiceSpec(_SpecModel):
     service: Service = Service()
     rollout: Timing = Timing()
     spicedb: SpiceDb | None = None
+
+    @property
+    def datastore(self) -> SpiceDb | None:
+        """The engine's own settings, if it has a datastore."""
+        return self.spicedb

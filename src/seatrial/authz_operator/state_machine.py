@@ -6,6 +6,7 @@ Refused         |           |          Held-+         +-----------+-> RollingBac
                 +-----------+----------+------------------------------------+-> Failed
 """
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from seatrial.authz_operator import gate
@@ -66,20 +67,55 @@ def wait(status: ServiceStatus, message: str) -> ServiceStatus:
     return status.replace(rollout=rollout_of(status).replace(message=message))
 
 
-def checked(status: ServiceStatus, candidate: RevisionRef, migration: str, now: datetime) -> ServiceStatus:
+def inspected(status: ServiceStatus, is_moved: bool) -> ServiceStatus:
+    """Makes `datastore` the state of the candidate's datastore. Revisions that use another keep that one's."""
+    serving, previous = status.serving, status.previous
+    known, inspection = status.datastore_of(serving), rollout_of(status).inspection
+    left = known if is_moved else None
+    if serving and previous and previous.datastore == serving.datastore:
+        previous = previous.replace(datastore=left)
+    datastore = (Datastore() if is_moved else known).as_found(inspection)
+    return status.replace(serving=serving and serving.replace(datastore=left), previous=previous, datastore=datastore)
+
+
+def checked(status: ServiceStatus, candidate: RevisionRef, migrations: Sequence[str], now: datetime) -> ServiceStatus:
+    """`migrations` are the states that the candidate's Job takes the datastore through."""
     if status.serving and status.serving.revision == candidate.revision:
         return status.replace(serving=status.serving.replace(declared=candidate.declared), rollout=None)
-    if not migration:
+    if not migrations:
         return enter(status, Phase.STARTING, now, candidate=candidate)
-    attempted = [*(name for name in status.datastore.attempted if name != migration), migration]
+    attempted = [*(name for name in status.datastore.attempted if name not in migrations), *migrations]
     status = status.replace(datastore=status.datastore.replace(attempted=attempted))
-    return enter(status, Phase.MIGRATING, now, candidate=candidate, migration=migration)
+    return enter(status, Phase.MIGRATING, now, candidate=candidate, migration=migrations[-1])
+
+
+def shares_datastore(status: ServiceStatus) -> bool:
+    """Tells whether clients are answered from the candidate's datastore."""
+    return status.serving.datastore is None if status.serving else status.adopted is not None
+
+
+def lacks_baseline(status: ServiceStatus) -> bool:
+    """One from an earlier try stays, since that try may have changed decisions already."""
+    return shares_datastore(status) and not status.datastore.baseline
+
+
+def recorded(status: ServiceStatus, baseline: str, now: datetime) -> ServiceStatus:
+    """The Job's time to start begins only now."""
+    rollout = rollout_of(status).replace(since=now, message="")
+    return status.replace(datastore=status.datastore.replace(baseline=baseline), rollout=rollout)
+
+
+def passing(status: ServiceStatus, migrations: Sequence[str]) -> ServiceStatus:
+    """Adds states that the Job has set out for, and that were not known when it started."""
+    *earlier, last = status.datastore.attempted or [rollout_of(status).migration]
+    attempted = [*earlier, *(name for name in migrations if name not in (*earlier, last)), last]
+    return status.replace(datastore=status.datastore.replace(attempted=attempted))
 
 
 def answered(status: ServiceStatus, head: str, now: datetime) -> ServiceStatus:
     """The candidate gave a real decision. After a migration, only that confirms the datastore's state."""
     if head and confirms_migration(status):
-        status = status.replace(datastore=Datastore(migration=head))
+        status = status.replace(datastore=status.datastore.replace(migration=head, attempted=[]))
     return enter(status, Phase.COMPARING, now)
 
 
@@ -98,6 +134,8 @@ def compared(
 def switched(status: ServiceStatus, stored_schema: str, restarts: int, now: datetime) -> ServiceStatus:
     candidate, old = candidate_of(status), status.serving
     status = status.replace(serving=candidate.replace(stored_schema=stored_schema), previous=old)
+    if changes_decisions(old, candidate):
+        status = status.replace(datastore=status.datastore.replace(baseline=""))
     # With nothing to go back to, there is nothing to watch for.
     can_go_back = bool(old.policy or old.deployment != candidate.deployment) if old else status.adopted is not None
     return enter(status, Phase.WATCHING, now, restarts=restarts) if can_go_back else finish(status)

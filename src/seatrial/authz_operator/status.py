@@ -41,6 +41,30 @@ class Phase(enum.StrEnum):
     FAILED = "Failed"
 
 
+class Inspection(StoredModel):
+    migration: str = ""
+    """The one that the datastore is at. There is none if it is empty."""
+    head: str = ""
+    """The one that the release needs."""
+
+
+class Datastore(StoredModel):
+    migration: str = ""
+    """The last one that a pod has confirmed."""
+    attempted: list[str] = []
+    """Later ones that may have been applied."""
+    baseline: str = ""
+    """The digest of the answers from before a migration, until new pods have been compared with them."""
+
+    def as_found(self, inspection: Inspection | None) -> "Datastore":
+        if inspection is None or inspection.migration in self.attempted:
+            return self
+        if inspection.migration == self.migration:
+            return self.replace(attempted=[])
+        # Someone else has migrated it, or has restored a backup.
+        return Datastore(migration=inspection.migration)
+
+
 class RevisionRef(StoredModel):
     revision: str
     """The digest of the revision's copy."""
@@ -59,6 +83,8 @@ class RevisionRef(StoredModel):
     """How it passed the gate."""
     problem: str = ""
     """Why its decisions or its schema could not be confirmed."""
+    datastore: Datastore | None = None
+    """The state of its datastore, once a later revision names another."""
 
     @property
     def label(self) -> str:
@@ -95,16 +121,11 @@ class Rollout(StoredModel):
     message: str = ""
     migration: str = ""
     job: str = ""
-    """The migration's Job, once it has been made."""
+    """The Job that inspects or migrates the datastore, once it has been made."""
+    inspection: Inspection | None = None
+    """What the engine's program said about the datastore."""
     restarts: int = 0
     has_differed: bool = False
-
-
-class Datastore(StoredModel):
-    migration: str = ""
-    """The last one that a pod has confirmed."""
-    attempted: list[str] = []
-    """Later ones that may have been applied."""
 
 
 class Adopted(StoredModel):
@@ -152,6 +173,9 @@ class ServiceStatus(StoredModel):
     @property
     def rollout_phase(self) -> Phase | None:
         return self.rollout.phase if self.rollout else None
+
+    def datastore_of(self, ref: RevisionRef | None) -> Datastore:
+        return (ref and ref.datastore) or self.datastore
 
     def condition(self, name: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == name), None)

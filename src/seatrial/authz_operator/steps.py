@@ -7,19 +7,16 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from seatrial.authz.decisions import json_digest
-from seatrial.authz_operator import adoption, desired, gate, state_machine
-from seatrial.authz_operator.comparison import CandidateComparison, ComparisonResult, ProbeResult
-from seatrial.authz_operator.engines.spicedb import job_label
+from seatrial.authz_operator import adoption, desired, gate, migration, state_machine, stored_schema
+from seatrial.authz_operator.comparison import CandidateComparison, ComparisonResult, ProbeResult, RevisionClient
 from seatrial.authz_operator.errors import BlockedError, FailedError, RefusedError
-from seatrial.authz_operator.health import DeploymentHealth, JobState, job_state
+from seatrial.authz_operator.health import DeploymentHealth
 from seatrial.authz_operator.managed_service import ManagedService
-from seatrial.authz_operator.names import short_digest
-from seatrial.authz_operator.owned_objects import not_owned
-from seatrial.authz_operator.planner import PlannerInput, plan_revision
+from seatrial.authz_operator.planner import PlannedRevision, PlannerInput, plan_revision
+from seatrial.authz_operator.recorded_answers import RecordedAnswers
 from seatrial.authz_operator.repair import restore_schema, trial_deployment
 from seatrial.authz_operator.sources import read_sources
-from seatrial.authz_operator.status import Phase, RevisionRef, Rollout, ServiceStatus
+from seatrial.authz_operator.status import Phase, RevisionRef, ServiceStatus
 from seatrial.model.errors import SeatrialError
 
 _TRIES = 3
@@ -30,6 +27,8 @@ _ASK_AGAIN = 15
 
 
 async def take_step(service: ManagedService) -> ServiceStatus:
+    if service.status.rollout_phase not in (Phase.CHECKING, Phase.MIGRATING):
+        service.job_log.cancel()
     if (step := _STEPS.get(service.status.rollout_phase)) is None:
         service.step.cancel()
         return service.status
@@ -49,69 +48,34 @@ async def take_step(service: ManagedService) -> ServiceStatus:
 async def _check(service: ManagedService) -> ServiceStatus:
     """Checks that the next revision is allowed, and stores it."""
     rollout, status = state_machine.rollout_of(service.status), service.status
-    key = ("check", rollout.started, status.adopted is None)
+    key = ("check", rollout.started, status.adopted is None, rollout.inspection)
     # A refusal can end with no change that the operator would see, such as that of an admission policy.
     planned = service.step.result(key, lambda: _prepare(service, status), max_age=60)
-    return state_machine.checked(status, *planned, service.now) if planned else status
+    if planned is None:
+        return status
+    if planned.inspection:
+        return await migration.inspect(service, planned, planned.inspection)
+    status = state_machine.inspected(status, planned.is_moved)
+    return state_machine.checked(status, planned.ref, planned.migrations, service.now)
 
 
-async def _prepare(service: ManagedService, status: ServiceStatus) -> tuple[RevisionRef, str]:
+async def _prepare(service: ManagedService, status: ServiceStatus) -> PlannedRevision:
+    rollout = state_machine.rollout_of(status)
     sources = await read_sources(service.context.client, service.namespace, service.spec)
-    if sources.declared != state_machine.rollout_of(status).declared:
+    if sources.declared != rollout.declared:
         raise SeatrialError("a source changed while it was read")
     await sources.download()
     serving = await service.revisions.read(status.serving) if status.serving else None
-    adopted = None if serving else status.adopted
-    inputs = PlannerInput(service.identity, sources, serving, status.datastore, is_adopting=adopted is not None)
-    data, ref, migration = await asyncio.to_thread(plan_revision, inputs)
+    adopted, datastore = None if serving else status.adopted, status.datastore_of(status.serving)
+    inputs = PlannerInput(service.identity, sources, serving, datastore, adopted is not None, rollout.inspection)
+    planned = await asyncio.to_thread(plan_revision, inputs)
     if adopted:
-        adoption.check_candidate(adopted, data.revision)
-    for wanted in desired.workload(data.revision, 1, []):
+        adoption.check_candidate(adopted, planned.data.revision)
+    for wanted in desired.workload(planned.data.revision, 1, datastore, is_unconfirmed=False):
         if wanted["kind"] == "Deployment":
             await service.objects.dry_run(wanted)
-    await service.revisions.store(data)
-    return ref, migration
-
-
-async def _migrate(service: ManagedService) -> ServiceStatus:
-    """Runs the revision's migration once. Only a decision of the candidate confirms that it was applied."""
-    rollout = state_machine.rollout_of(service.status)
-    assert rollout.candidate
-    name = _job_name(service, rollout)
-    if (job := await service.objects.find("Job", name)) is None:
-        if rollout.job:
-            raise FailedError("MigrationFailed", f"Job {name} was deleted before it ended.")
-        revision = await service.revisions.revision(rollout.candidate)
-        job = await service.objects.create(desired.migration_job(name, revision, rollout.candidate.revision))
-    if not service.objects.owns(job):
-        raise not_owned("Job", name)
-    state = job_state(job, service.pods(job_label(service.name)))
-    if state.succeeded:
-        return state_machine.enter(service.status, Phase.STARTING, service.now, job="")
-    if state.succeeded is False:
-        message = f"Job {name} {state.detail}, and is not run again. `kubectl logs job/{name}` says why."
-        with_job = state_machine.enter(service.status, Phase.MIGRATING, service.now, job=name)
-        return state_machine.fail(with_job, "MigrationFailed", message, service.now)
-    if not state.has_started and service.has_passed(service.spec.rollout.start_timeout, rollout.since):
-        # Left there, it could start at any later time.
-        without_job = state_machine.enter(service.status, Phase.MIGRATING, service.now, job="")
-        message = f"Job {name} did not start: {state.detail}."
-        return state_machine.fail(without_job, "MigrationFailed", message, service.now)
-    waiting = f"Job {name} runs {rollout.migration}." if state.has_started else f"Job {name} waits: {state.detail}."
-    return state_machine.enter(service.status, Phase.MIGRATING, service.now, message=waiting, job=name)
-
-
-def is_migrating(service: ManagedService) -> bool:
-    """A migration that has begun is seen through, whatever is declared meanwhile."""
-    rollout = service.status.rollout
-    job = rollout and rollout.phase is Phase.MIGRATING and service.objects.cached("Job", _job_name(service, rollout))
-    state = job_state(job, service.pods(job_label(service.name))) if job else JobState()
-    return state.has_started and state.succeeded is None
-
-
-def _job_name(service: ManagedService, rollout: Rollout) -> str:
-    """Every leader computes the same name, so none of them can start the Job twice."""
-    return f"{service.name}-migrate-{short_digest(json_digest([rollout.declared, rollout.started.timestamp()]))}"
+    await service.revisions.store(planned.data)
+    return planned
 
 
 async def _start(service: ManagedService) -> ServiceStatus:
@@ -126,8 +90,8 @@ async def _start(service: ManagedService) -> ServiceStatus:
         key = ("probe", rollout.started, health.ready)
         probed = service.step.result(key, lambda: _probe(service, candidate, deployment), max_age=2)
         if probed and not probed.failure:
-            node = (await service.revisions.revision(candidate)).node
-            return state_machine.answered(service.status, node.migration if node else "", service.now)
+            release = (await service.revisions.revision(candidate)).release
+            return state_machine.answered(service.status, release.migration if release else "", service.now)
         if probed is None:
             return service.status
         reason, problem, is_fatal = "NoDecision", probed.failure, not probed.is_unreachable
@@ -169,7 +133,9 @@ async def _compare(service: ManagedService) -> ServiceStatus:
         # Held, for the generation that promotes it, would tell whoever waits that the promotion did not count.
         message = "It must still differ as it did when promoted."
         return state_machine.enter(status, Phase.COMPARING, service.now, message=message)
-    if is_held and status.comparison and gate.is_final(status.comparison, promote):
+    # Each comparison of a schema copies the datastore, so a held one has no scratch pod, and is not asked again.
+    is_schema = trial_deployment(service, candidate) != candidate.deployment
+    if is_held and status.comparison and (is_schema or gate.is_final(status.comparison, promote)):
         service.step.cancel()
         return status
     is_late = service.has_passed(service.spec.rollout.start_timeout, rollout.since)
@@ -191,7 +157,9 @@ async def _run_comparison(service: ManagedService, status: ServiceStatus) -> Com
     if serving is None:
         comparison = CandidateComparison(client, candidate, None, None, has_differed)
         if status.adopted:
-            return await comparison.against(await adoption.baseline(service, status.adopted, client.data))
+            return await _compare_pods(
+                service, comparison, await adoption.baseline(service, status.adopted, client.data)
+            )
         return await comparison.alone(gate.FIRST_REVISION)
     baseline = await service.revision_client(serving)
     comparison = CandidateComparison(client, candidate, baseline.data, serving, has_differed)
@@ -200,13 +168,21 @@ async def _run_comparison(service: ManagedService, status: ServiceStatus) -> Com
     if serving.deployment != candidate.deployment:
         # A pod that drift brought in is no baseline.
         is_sound = service.health(serving.deployment).is_uniform
-        return await comparison.against(baseline if is_sound else replace(baseline, pods=()))
-    from seatrial.authz_operator import spicedb_schema
-
+        return await _compare_pods(service, comparison, baseline if is_sound else replace(baseline, pods=()))
     if not baseline.pods:
         raise SeatrialError("no pod of the serving revision is ready")
     await restore_schema(service, serving)
-    return await spicedb_schema.compare_on_scratch(comparison, baseline)
+    return await stored_schema.compare_on_scratch(comparison, baseline)
+
+
+async def _compare_pods(
+    service: ManagedService, comparison: CandidateComparison, baseline: RevisionClient
+) -> ComparisonResult:
+    recorded = None
+    if digest := service.status.datastore.baseline:
+        files = await service.revisions.read_baseline(digest)
+        recorded = RecordedAnswers.read(files) if files else RecordedAnswers({}, is_missing=True)
+    return await replace(comparison, recorded=recorded).against(baseline)
 
 
 async def _switch(service: ManagedService) -> ServiceStatus:
@@ -231,13 +207,11 @@ async def _switch(service: ManagedService) -> ServiceStatus:
 
 
 async def _take_effect(service: ManagedService, old: RevisionRef | None, candidate: RevisionRef) -> str:
-    """Returns the digest of SpiceDB's stored schema."""
+    """Returns the digest of the schema in the datastore."""
     if old is None or old.deployment != candidate.deployment:
         await asyncio.sleep(_PROXY_DELAY)
     elif old.policy != candidate.policy:
-        from seatrial.authz_operator import spicedb_schema
-
-        return await spicedb_schema.write(await service.revision_client(candidate))
+        return await stored_schema.write(await service.revision_client(candidate))
     return old.stored_schema if old else ""
 
 
@@ -266,8 +240,8 @@ async def _watch_failure(service: ManagedService, candidate: RevisionRef) -> str
     for pause in (2, 0):
         client = await service.revision_client(candidate)
         probed = await client.probe_all()
-        # SpiceDB's decisions change with its relationships.
-        if not probed.failure and (client.data.revision.node or probed.fingerprint == candidate.decisions):
+        # Decisions change with the relationships in a datastore.
+        if not probed.failure and (client.data.revision.has_datastore or probed.fingerprint == candidate.decisions):
             return ""
         await asyncio.sleep(pause)
     return f"After the switch, {probed.failure or 'its decisions are not those that were compared'}."
@@ -301,7 +275,7 @@ async def _roll_back(service: ManagedService) -> ServiceStatus:
 _STEPS: dict[Phase | None, Callable[[ManagedService], Awaitable[ServiceStatus]]] = {
     Phase.CHECKING: _check,
     Phase.REFUSED: _check,
-    Phase.MIGRATING: _migrate,
+    Phase.MIGRATING: migration.migrate,
     Phase.STARTING: _start,
     Phase.COMPARING: _compare,
     Phase.HELD: _compare,

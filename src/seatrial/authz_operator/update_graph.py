@@ -4,38 +4,42 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from seatrial.authz_operator.engines.spicedb_migrations import release_number
 from seatrial.authz_operator.errors import RefusedError
+from seatrial.authz_operator.revision import Release
 from seatrial.authz_operator.status import Datastore, StoredModel
 from seatrial.model.errors import InputError
 from seatrial.model.reading import decode, parse
 from seatrial.model.user_files import validate
 
 
-class GraphNode(StoredModel):
-    id: str
-    tag: str = ""
-    digest: str = ""
-    # The channel of the memory datastore has none.
-    migration: str = ""
-    phase: str = ""
-
-    @property
-    def is_phase(self) -> bool:
-        """It runs a release on a datastore that is not yet at that release's head."""
-        return bool(self.phase) or self.tag not in ("", self.id)
-
-
 class Channel(StoredModel):
     name: str
     metadata: dict[str, str | bool] = Field(default={})
-    nodes: list[GraphNode]
+    nodes: list[Release]
     edges: dict[str, list[str] | None] = Field(default={})
 
-    def node(self, version: str) -> GraphNode:
-        for node in self.nodes:
-            if node.id.removeprefix("v") == version.removeprefix("v"):
-                return node
-        raise RefusedError("NotInGraph", f"{version} is not in channel {self.name} of the update graph.")
+    def find(self, version: str) -> Release | None:
+        return next((node for node in self.nodes if node.id.removeprefix("v") == version.removeprefix("v")), None)
+
+    def node(self, version: str) -> Release:
+        if (node := self.find(version)) is None:
+            raise RefusedError("NotInGraph", f"{version} is not in channel {self.name} of the update graph.")
+        return node
+
+    def ends_before(self, version: str) -> bool:
+        return all(release_number(node.id) < release_number(version) for node in self.nodes)
+
+    def including(self, release: Release) -> "Channel":
+        """A release that the graph lacks follows the one before it, and leads wherever that one leads."""
+        if self.find(release.id):
+            return self
+        newer = [node for node in self.nodes if release_number(node.id) > release_number(release.id)]
+        older, edges = [node for node in self.nodes if node not in newer], dict(self.edges)
+        if older:
+            onward = edges.get(older[0].id) or []
+            edges |= {older[0].id: [*onward, release.id], release.id: onward}
+        return self.replace(nodes=[*newer, release, *older], edges=edges)
 
 
 class UpdateGraph(StoredModel):
@@ -54,7 +58,7 @@ class UpdateGraph(StoredModel):
 
 
 class GraphStep(NamedTuple):
-    node: GraphNode
+    node: Release
     needs_migration: bool
 
 
@@ -65,14 +69,19 @@ def read_graph(files: dict[str, bytes]) -> UpdateGraph:
     return validate(documents[0], UpdateGraph)
 
 
-def next_step(channel: Channel, serving: GraphNode | None, version: str, datastore: Datastore) -> GraphStep:
-    """Returns the next step from `serving` towards `version`. Raises RefusedError unless the whole way is open."""
+def next_step(channel: Channel, serving: Release | None, version: str, datastore: Datastore) -> GraphStep:
+    """Returns the next step from `serving` towards `version`. Raises RefusedError unless the whole way is open.
+
+    `serving` is None if no revision uses this datastore yet.
+    """
     target = channel.node(version)
     if serving and serving.id == target.id:
         return GraphStep(target, needs_migration=False)
     order = {node.id: index for index, node in enumerate(channel.nodes)}
     if serving is None:
-        step = target
+        step = _release_at(channel, datastore, target)
+        if step != target:
+            _first_step(channel, step, target, order)
     elif order[channel.node(serving.id).id] < order[target.id]:
         if (target.migration, target.phase) != (datastore.migration, serving.phase) or datastore.attempted:
             raise _cannot_serve(target, datastore)
@@ -85,7 +94,22 @@ def next_step(channel: Channel, serving: GraphNode | None, version: str, datasto
     return GraphStep(step, step.migration != datastore.migration)
 
 
-def _first_step(channel: Channel, serving: GraphNode, target: GraphNode, order: dict[str, int]) -> GraphNode:
+def _release_at(channel: Channel, datastore: Datastore, target: Release) -> Release:
+    """Only an empty datastore is migrated at once. One in use first gets a release that needs no migration."""
+    if datastore.migration in ("", target.migration):
+        return target
+    for node in channel.nodes:
+        if node.migration == datastore.migration:
+            return target if channel.nodes.index(node) < channel.nodes.index(target) else node
+    raise RefusedError(
+        "NotInGraph",
+        f"The datastore is at the migration {datastore.migration}, which no release in channel {channel.name} has. "
+        "If a migration stopped there, finish it with `spicedb datastore migrate`. Otherwise add the release that "
+        "uses the datastore to the update graph.",
+    )
+
+
+def _first_step(channel: Channel, serving: Release, target: Release, order: dict[str, int]) -> Release:
     """Of the neighbours that lead to `target`, returns the one that goes furthest."""
     leading = {target.id}
     for node in channel.nodes[order[target.id] + 1 : order[serving.id]]:
@@ -96,10 +120,17 @@ def _first_step(channel: Channel, serving: GraphNode, target: GraphNode, order: 
     return channel.nodes[min(order[step] for step in steps)]
 
 
-def _cannot_serve(node: GraphNode, datastore: Datastore) -> RefusedError:
+def restore_advice(node: Release) -> str:
+    return (
+        f"To go back, restore a backup from the time of {node.id} into another database. Then declare {node.id} and "
+        "that datastore_uri. Writes since the backup are lost."
+    )
+
+
+def _cannot_serve(node: Release, datastore: Datastore) -> RefusedError:
     state = " or ".join(filter(None, [datastore.migration, *datastore.attempted]))
     return RefusedError(
         "DowngradeRefused",
         f"{node.id} needs the datastore at {node.migration}{node.phase and ', phase ' + node.phase}. It is at {state}, "
-        "and migrations only go forward. To go back, restore a backup into another datastore.",
+        f"and migrations only go forward. {restore_advice(node)}",
     )
