@@ -146,7 +146,7 @@ class HelmfileCli:
             return dict(os.environ) | self._variables, None
         if self._options.allows_exec:
             access = script_access(root)
-            widened = Access(access.read, [*access.run, *programs], access.write, has_network=True)
+            widened = Access(access.read, [*access.run, *programs], access.write, sockets="network")
             return script_environment(self._home) | self._variables, widened if can_confine() else None
         if not can_confine():
             raise NotAllowedError("helmfile can be kept from running programs only on Linux with Landlock", "exec")

@@ -2,7 +2,7 @@
 
 It runs as a script, before the program's first instruction, so it imports only the standard library:
 
-    python landlock.py '{"read": [...], "run": [...], "write": [...], "network": false}' PROGRAM ARGUMENT...
+    python landlock.py '{"read": [...], "run": [...], "write": [...], "sockets": "none"}' PROGRAM ARGUMENT...
 """
 
 import ctypes
@@ -19,8 +19,8 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 # By the version of Landlock, the number of rights that it knows. Later ones add nothing that matters here.
 _RIGHTS = {1: 13, 2: 14, 3: 15}
 _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
-# By machine, seccomp's name for it and the number of socket().
-_MACHINES = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
+# By machine, seccomp's name for it and the numbers of socket() and connect().
+_MACHINES = {"x86_64": (0xC000003E, 41, 42), "aarch64": (0xC00000B7, 198, 203)}
 
 
 def version() -> int:
@@ -52,24 +52,22 @@ def _limit_files(read: list[str], run: list[str], write: list[str]) -> None:
     _call("syscall", _RESTRICT_SELF, ruleset, 0)
 
 
-def _limit_sockets(has_network: bool) -> None:
-    """A Unix socket is always refused, since it could lead to Docker or to an agent that holds keys."""
-    machine, socket_call = _MACHINES[platform.machine()]
-    load, equals, at_least, answer = 0x20, 0x15, 0x35, 0x06
-    allow, refuse = 0x7FFF0000, 0x00050001
+def _limit_sockets(sockets: str) -> None:
+    """`sockets` is one of `untrusted.Sockets`."""
+    machine, socket_call, connect_call = _MACHINES[platform.machine()]
+    load, mask, equals, at_least, answer = 0x20, 0x54, 0x15, 0x35, 0x06
+    allow, refuse = (answer, 0, 0, 0x7FFF0000), (answer, 0, 0, 0x00050001)
     # Each line is an operation, the lines to skip if it holds and if it does not, and its operand.
-    program = [
-        (load, 0, 0, 4),
-        (equals, 0, 6, machine),
-        (load, 0, 0, 0),
-        (at_least, 4, 0, 0x40000000),
-        (equals, 3, 0, _IO_URING_SETUP),
-        (equals, 0, 3, socket_call),
-        (load, 0, 0, 16),
-        (equals, 0, 1 if has_network else 0, socket.AF_UNIX),
-        (answer, 0, 0, refuse),
-        (answer, 0, 0, allow),
-    ]
+    program = [(load, 0, 0, 4), (equals, 1, 0, machine), refuse]
+    program += [(load, 0, 0, 0), (at_least, 0, 1, 0x40000000), refuse, (equals, 0, 1, _IO_URING_SETUP), refuse]
+    if sockets == "listen":
+        program += [(equals, 0, 1, connect_call), refuse]
+    program += [(equals, 1, 0, socket_call), allow, (load, 0, 0, 16), (equals, 0, 1, socket.AF_UNIX)]
+    program.append(allow if sockets == "unix" else refuse)
+    if sockets == "listen":
+        # A datagram needs no connection. The upper bits of the type are flags.
+        program += [(load, 0, 0, 24), (mask, 0, 0, 0xF), (equals, 1, 0, socket.SOCK_STREAM), refuse]
+    program.append(allow if sockets in ("listen", "network") else refuse)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     _call("prctl", _PR_SET_SECCOMP, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
 
@@ -85,5 +83,5 @@ if __name__ == "__main__":
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _drop_capabilities()
     _limit_files(allowed["read"], allowed["run"], allowed["write"])
-    _limit_sockets(allowed["network"])
+    _limit_sockets(allowed["sockets"])
     os.execv(sys.argv[2], sys.argv[2:])

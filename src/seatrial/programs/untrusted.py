@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from seatrial.model import limits
 from seatrial.model.addresses import without_credentials
@@ -29,6 +30,10 @@ _BESIDE_PROGRAMS = ("lib", "lib64", "libexec", "pyvenv.cfg")
 _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 _PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "https_proxy", "http_proxy", "no_proxy")
 
+# `network` refuses Unix sockets, since one could lead to Docker or to an agent that holds keys. `listen` lets a server
+# accept TCP connections and make none. `unix` is for a program that cannot be told which socket to open.
+Sockets = Literal["none", "network", "listen", "unix"]
+
 
 @dataclass(frozen=True)
 class Access:
@@ -37,7 +42,7 @@ class Access:
     read: Sequence[str] = ()
     run: Sequence[str] = ()
     write: Sequence[str] = ()
-    has_network: bool = False
+    sockets: Sockets = "none"
 
 
 class ProgramError(SeatrialError):
@@ -63,7 +68,7 @@ def script_access(folder: Path) -> Access:
     wanted = dict.fromkeys([*map(Path, _SYSTEM), *programs, *beside])
     run = [str(part) for one in wanted for part in _without(one, private)]
     read = [f"/etc/{name}" for name in _IN_ETC] + [os.environ.get(name, "") for name in _CERTIFICATE_VARIABLES]
-    return Access(read, [*run, str(folder)], [str(folder)], has_network=True)
+    return Access(read, [*run, str(folder)], [str(folder)], sockets="network")
 
 
 def script_environment(home: Path) -> dict[str, str]:
@@ -73,13 +78,17 @@ def script_environment(home: Path) -> dict[str, str]:
     return kept | {"HOME": str(home), "TMPDIR": str(home)}
 
 
+def confined(command: Sequence[str], access: Access) -> list[str]:
+    """Returns a command that confines itself and then becomes `command`. It fails where it cannot do so."""
+    allowed = asdict(access) | {"write": [*access.write, *_DEVICES]}
+    return [sys.executable, "-I", "-S", landlock.__file__, json.dumps(allowed), *command]
+
+
 def run_untrusted(command: Sequence[str], cwd: Path, env: Mapping[str, str], access: Access | None) -> bytes:
     """Returns what it prints. With no `access`, only its time and its output are limited."""
     with unnamed_file() as out, unnamed_file() as log, ProcessGroup() as group:
         if access:
-            write = [*access.write, *_DEVICES, str(out), str(log)]
-            allowed = {"read": access.read, "run": access.run, "write": write, "network": access.has_network}
-            command = [sys.executable, "-I", "-S", landlock.__file__, json.dumps(allowed), *command]
+            command = confined(command, replace(access, write=[*access.write, str(out), str(log)]))
         process, deadline = group.start(command, cwd=cwd, log=log, env=env, out=out), time.monotonic() + SECONDS
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
