@@ -8,7 +8,7 @@ from authzed.api import v1
 from seatrial.authz import spicedb, spicedb_schema
 from seatrial.authz.engine import Endpoint
 from seatrial.authz.request_files import in_memory
-from tests.support.authz import EXAMPLES, compare, example, found, lines
+from tests.support.authz import EXAMPLES, compare, example, found, lines, tokens
 from tests.support.engines import KEY, running_spicedbs
 
 SCHEMA = example("spicedb/policy")["schema.zed"]
@@ -30,7 +30,7 @@ def servers():
 
 
 def ask(old, new, requests, *flags, key=KEY):
-    return compare("spicedb", old.address, new.address, requests, *flags, env={"SEATRIAL_AUTHZ_TOKEN": key})
+    return compare("spicedb", old.address, new.address, requests, *flags, env=tokens(key))
 
 
 def connect(server):

@@ -23,6 +23,11 @@ def compare(engine, baseline, candidate, requests, *flags, output="json", **opti
     return seatrial("authz", "compare", *sides, "--requests", path, "-o", output, *flags, stdin=stdin, **options)
 
 
+def tokens(token):
+    """The variables that give one token to both sides."""
+    return {"SEATRIAL_AUTHZ_TOKEN": token, "SEATRIAL_AUTHZ_CANDIDATE_TOKEN": token}
+
+
 def found(result):
     """Each finding's rule and line."""
     return [(finding["rule"], finding.get("location", {}).get("line")) for finding in result.json()["findings"]]

@@ -4,6 +4,7 @@ Requests come from JSON Lines, from its decision log, and from its test suites, 
 for every principal and resource that it names.
 """
 
+import base64
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,13 +40,14 @@ _IGNORED = {"requestId", "includeMeta", "requestContext", "name", "description",
 _SHAPE = 'expected a request such as {"principal": {...}, "resource": {...}, "actions": ["view"]}'
 
 
-def read(file: RequestFile) -> Iterator[RequestEntry]:
+def read(file: RequestFile, is_own_server: bool = False) -> Iterator[RequestEntry]:
+    """A server that Seatrial started verifies no token, so a test's claims can be sent as one."""
     for record in file.records():
         data = record.data
         if not isinstance(data, dict):
             raise record.error(_SHAPE)
         if "tests" in data:
-            yield from _read_suite(record, file)
+            yield from _read_suite(record, file, is_own_server)
         elif "callId" in data or any(key.startswith("log.") for key in data):
             yield from _logged(record)
         elif not str(data.get("apiVersion")).startswith("api.cerbos.dev/"):
@@ -69,24 +71,33 @@ def describe(request: DecisionRequest) -> str:
     return f"{request.body['action']} on {resource.get('kind')} {resource.get('id')} by {principal.get('id')}"
 
 
-class _CerbosClient(JsonClient):
+class CerbosClient(JsonClient):
     async def ask(self, batch: Sequence[DecisionRequest]) -> list[DecisionResult]:
+        results = await self.check(batch)
+        return [
+            result.answer if isinstance(result, CallError) else _answer(request, result)
+            for request, result in zip(batch, results, strict=True)
+        ]
+
+    async def check(self, batch: Sequence[DecisionRequest], has_meta: bool = False) -> list[Json | CallError]:
+        """Returns Cerbos's own result for each request."""
         # One entry for each action, since older releases do not say which action an output belongs to.
         entries = [{"resource": request.body["resource"], "actions": [request.body["action"]]} for request in batch]
         caller = {key: value for key, value in batch[0].body.items() if key in ("principal", "auxData")}
+        call = caller | {"resources": entries} | ({"includeMeta": True} if has_meta else {})
         try:
-            results = (await self.post("/api/check/resources", caller | {"resources": entries})).get("results")
+            results = (await self.post("/api/check/resources", call)).get("results")
         except CallError as failure:
             # One bad request, or a lower limit on the server, refuses the whole call.
             if failure.status == 400 and (half := len(batch) // 2):
-                return await self.ask(batch[:half]) + await self.ask(batch[half:])
-            return [failure.answer] * len(batch)
+                return await self.check(batch[:half], has_meta) + await self.check(batch[half:], has_meta)
+            return [failure] * len(batch)
         if not isinstance(results, list) or len(results) != len(batch):
             results = [None] * len(batch)
-        return [_answer(request, as_dict(result)) for request, result in zip(batch, results, strict=True)]
+        return list(map(as_dict, results))
 
 
-connect = _CerbosClient.connect
+connect = CerbosClient.connect
 
 
 def _answer(request: DecisionRequest, result: Json) -> DecisionResult:
@@ -180,7 +191,7 @@ class _Suite(_SuiteModel):
     options: Json = {}
 
 
-def _read_suite(record: RequestRecord, file: RequestFile) -> Iterator[RequestEntry]:
+def _read_suite(record: RequestRecord, file: RequestFile, is_own_server: bool) -> Iterator[RequestEntry]:
     try:
         suite = _Suite.model_validate(record.data)
     except ValidationError as error:
@@ -190,14 +201,30 @@ def _read_suite(record: RequestRecord, file: RequestFile) -> Iterator[RequestEnt
     for index, test in enumerate(suite.tests):
         if suite.skip or test.skip:
             yield SKIPPED
-        elif test.input.aux_data:
+            continue
+        token = is_own_server and _unsigned_token(as_dict(fixtures.named["auxData"].get(test.input.aux_data)))
+        if test.input.aux_data and not token:
             yield SkippedRequest("testsThatNeedTokens")
-        else:
-            # A server cannot be given a test's clock or globals, so the test's outcome need not be the server's.
-            yield from _test_requests(test, fixtures, index, has_expectations=not (suite.options or test.options))
+            continue
+        for request in _test_requests(test, fixtures, index):
+            body = request.body | ({"auxData": {"jwt": {"token": token}}} if token else {})
+            if not (suite.options or test.options):
+                yield request._replace(body=body)
+            else:
+                # A server cannot be given a test's clock or globals, so the test's outcome need not be the server's.
+                yield request._replace(body=body, expect=request.expect if is_own_server else ABSENT, may_be_unmet=True)
 
 
-def _test_requests(test: _Test, fixtures: "_Fixtures", index: int, has_expectations: bool) -> Iterator[DecisionRequest]:
+def _unsigned_token(aux_data: Json) -> str:
+    """Cerbos checks a token's times even where it checks no signature."""
+    claims = aux_data.get("jwt")
+    if aux_data.keys() != {"jwt"} or not isinstance(claims, dict) or claims.keys() & {"exp", "nbf", "iat"}:
+        return ""
+    pieces = (b'{"alg":"HS256","typ":"JWT"}', exact_json(claims), b"unsigned")
+    return ".".join(base64.urlsafe_b64encode(piece).decode().rstrip("=") for piece in pieces)
+
+
+def _test_requests(test: _Test, fixtures: "_Fixtures", index: int) -> Iterator[DecisionRequest]:
     effects: dict[tuple[str, str, str], str] = {}
     for expectation in test.expected:
         for principal, resource in fixtures.pairs(expectation, index):
@@ -205,7 +232,7 @@ def _test_requests(test: _Test, fixtures: "_Fixtures", index: int, has_expectati
     file, line = fixtures.record.file, fixtures.record.line_of("tests", index)
     for (principal, resource), action in itertools.product(fixtures.pairs(test.input, index), test.input.actions):
         body = {"principal": fixtures.named["principals"][principal], "resource": fixtures.named["resources"][resource]}
-        expect = effects.get((principal, resource, action), DENY) if has_expectations else ABSENT
+        expect = effects.get((principal, resource, action), DENY)
         yield DecisionRequest(body | {"action": action}, file, line, expect)
 
 
@@ -214,11 +241,13 @@ class _Fixtures:
 
     def __init__(self, record: RequestRecord, file: RequestFile) -> None:
         self.record = record
-        places = itertools.product(("", "testdata/"), ("principals", "resources"), (".yaml", ".yml", ".json"))
+        names = ("principals", "resources", "auxdata", "auxData", "aux_data")
+        places = itertools.product(("", "testdata/"), names, (".yaml", ".yml", ".json"))
         shared = filter(None, (file.sibling("".join(place)) for place in places))
         sources = [as_dict(found.data) for other in shared for found in other.records()] + [record.data]
         self.named: dict[str, Json] = {}
-        for key, source in itertools.product(("principals", "resources", "principalGroups", "resourceGroups"), sources):
+        keys = ("principals", "resources", "principalGroups", "resourceGroups", "auxData")
+        for key, source in itertools.product(keys, sources):
             self.named[key] = self.named.get(key, {}) | as_dict(source.get(key))
 
     def pairs(self, names: _Names, index: int) -> list[tuple[str, str]]:

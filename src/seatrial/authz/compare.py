@@ -137,7 +137,7 @@ class _ComparisonRun:
                     self._keep(DecisionDifference(rule, request, old, new))
             elif rule:
                 differing.append(DecisionDifference(rule, request, old, new))
-            elif not request.is_met_by(new):
+            elif not (request.is_met_by(new) or request.may_be_unmet):
                 self._keep(DecisionDifference(rules.EXPECTATION_UNMET, request, old, new))
         if differing:
             await self._confirm(differing)

@@ -47,6 +47,8 @@ class DecisionRequest(NamedTuple):
     is_any_value_true: bool = False
     # Only the baseline's files have it: the change deletes it.
     is_dropped: bool = False
+    # The test ran with a clock or settings of its own, so a server need not meet its `expect`.
+    may_be_unmet: bool = False
 
     def is_met_by(self, answer: "DecisionResult") -> bool:
         if self.is_any_value_true and self.expect is True:
@@ -70,7 +72,7 @@ class SkippedRequest(NamedTuple):
 
 RequestEntry = DecisionRequest | SkippedRequest
 MASKED, NOT_A_DECISION = SkippedRequest("maskedRequests"), SkippedRequest("otherLogEntries")
-SKIPPED = SkippedRequest("skippedTests")
+SKIPPED, UNIT_TEST = SkippedRequest("skippedTests"), SkippedRequest("testsOfNoDecision")
 
 
 class DecisionResult(NamedTuple):

@@ -19,6 +19,8 @@ class Endpoint:
     ca_bundle: str | None = None
     server_name: str | None = None
     timeout: float = 10
+    # HTTP goes through this Unix socket, whatever host the address names.
+    socket: str | None = None
 
 
 class DecisionService(Protocol):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import ssl
 from collections.abc import AsyncIterator
 from typing import Any, Self
@@ -13,7 +14,7 @@ from yarl import URL
 from seatrial.authz.decisions import DecisionResult, exact_json, parse_json
 from seatrial.authz.engine import Endpoint
 from seatrial.model import limits
-from seatrial.model.addresses import redact_url
+from seatrial.model.addresses import is_loopback, redact_url
 from seatrial.model.document import Json, as_dict
 from seatrial.model.errors import SeatrialError
 
@@ -44,7 +45,11 @@ class JsonClient:
             headers["Authorization"] = f"Bearer {endpoint.token}"
         tls = _tls_context(endpoint.ca_bundle) if endpoint.ca_bundle else True
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls),
+            connector=(
+                aiohttp.UnixConnector(endpoint.socket, limit=0)
+                if endpoint.socket
+                else aiohttp.TCPConnector(limit=0, ssl=tls)
+            ),
             timeout=aiohttp.ClientTimeout(total=endpoint.timeout),
             headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -87,6 +92,16 @@ class JsonClient:
             method, url, data=content, allow_redirects=False, server_hostname=self._server_name
         ) as response:
             return response.status, await response.read()
+
+
+def address(endpoint: Endpoint) -> URL:
+    """gRPC's schemes become HTTP's."""
+    return base_url(re.sub("^grpc(s?):", r"http\1:", endpoint.url))
+
+
+def sends_secret_in_clear(endpoint: Endpoint) -> bool:
+    url = address(endpoint)
+    return bool(endpoint.token or url.user or url.password) and url.scheme == "http" and not is_loopback(url.host)
 
 
 def base_url(text: str) -> URL:

@@ -5,11 +5,11 @@ Requests come from JSON Lines, from its decision log, and from Rego tests.
 
 import functools
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from seatrial.authz import rego
 from seatrial.authz.decisions import (
     ABSENT,
     MASKED,
@@ -27,8 +27,6 @@ from seatrial.model import limits
 from seatrial.model.document import Json
 from seatrial.model.errors import InputError, LimitError
 
-_TOKEN = re.compile(r'#.*|"(?:[^"\\\n]|\\.)*"|`[^`]*`|-?[0-9][0-9.eE+-]*|[A-Za-z_][\w.]*|:=|[=!<>]=|\S|\n')
-_IS_NAME = re.compile(r"[A-Za-z_][\w.]*").fullmatch
 _ENDS = ("\n", ";", "}", "")
 _BEGINS = ("\n", ";", "{", "if")
 _NOT_LITERAL = SkippedRequest("testsThatNeedRego")
@@ -54,16 +52,31 @@ def batches(requests: Iterable[DecisionRequest]) -> Iterator[Sequence[DecisionRe
 
 def describe(request: DecisionRequest) -> str:
     body = request.body
-    return f"{body['path']} for {exact_json(body['input']).decode() if 'input' in body else 'no input'}"
+    mocks = f", with {' and '.join(body['with'])} replaced," if "with" in body else ""
+    return f"{body['path']}{mocks} for {exact_json(body['input']).decode() if 'input' in body else 'no input'}"
 
 
-class _OpaClient(JsonClient):
+class OpaClient(JsonClient):
+    async def evaluate(self, body: Json, query: dict[str, str] | None = None) -> Json:
+        """Returns the Data API's reply. Only a query can replace data, as the request of a test may."""
+        given = {"input": body["input"]} if "input" in body else {}
+        if "with" not in body:
+            return await self.call("POST", f"/v1/data/{body['path']}", given, query)
+        mocks = ({"input": body["input"]} if given else {}) | body["with"]
+        rule = "data" + "".join(f"[{json.dumps(step)}]" for step in body["path"].split("/"))
+        modifiers = "".join(f" with {target} as input[{index}]" for index, target in enumerate(mocks))
+        reply = await self.call(
+            "POST", "/v1/query", {"query": f"x = {rule}{modifiers}", "input": [*mocks.values()]}, query
+        )
+        found = reply.pop("result", None)
+        return reply | ({"result": found[0]["x"]} if found else {})
+
     async def ask(self, batch: Sequence[DecisionRequest]) -> list[DecisionResult]:
         answers = []
         for request in batch:
             body = request.body
             try:
-                reply = await self.post(f"/v1/data/{body['path']}", {"input": body["input"]} if "input" in body else {})
+                reply = await self.evaluate(body)
             except CallError as failure:
                 answers.append(failure.answer)
             else:
@@ -71,7 +84,7 @@ class _OpaClient(JsonClient):
         return answers
 
 
-connect = _OpaClient.connect
+connect = OpaClient.connect
 
 
 @functools.lru_cache(1024)
@@ -142,11 +155,6 @@ def _data_path(text: str) -> str:
     return "" if {"", ".", ".."} & set(steps) else "/".join(steps)
 
 
-class _Token(NamedTuple):
-    text: str
-    line: int
-
-
 class _NotLiteralError(Exception):
     pass
 
@@ -159,7 +167,7 @@ class _RegoTests:
     """
 
     def __init__(self, text: str, name: str) -> None:
-        self._name, self._tokens = name, list(_tokens(text))
+        self._name, self._tokens = name, rego.tokens(text)
         self._words = [token.text for token in self._tokens] + [""] * 4
         if "package" not in self._words:
             raise InputError(name, 1, "not Rego: it has no package")
@@ -233,7 +241,7 @@ class _RegoTests:
     def _path(self, rule: str) -> str:
         first, dot, rest = rule.partition(".")
         # What the test file defines itself is not on the server.
-        if not _IS_NAME(rule) or first in self._definitions or first == "input":
+        if not rego.is_name(rule) or first in self._definitions or first == "input":
             raise _NotLiteralError
         full = rule if first == "data" else self._imports.get(first, f"data.{self._package}.{first}") + dot + rest
         return full.removeprefix("data.").replace(".", "/")
@@ -279,11 +287,3 @@ class _RegoTests:
             elif self._words[at] != closing:
                 raise _NotLiteralError
         return dict(members) if is_object else members, at + 1
-
-
-def _tokens(text: str) -> Iterator[_Token]:
-    line = 1
-    for token in _TOKEN.findall(text):
-        if token[0] != "#":
-            yield _Token(token, line)
-        line += token.count("\n")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from seatrial.authz.compare import DecisionComparison, DecisionDifference
-from seatrial.authz.decisions import ABSENT, NOT_A_DECISION, SKIPPED, DecisionResult, exact_json, json_digest
+from seatrial.authz.decisions import ABSENT, NOT_A_DECISION, SKIPPED, UNIT_TEST, DecisionResult, exact_json, json_digest
 from seatrial.authz.engine import Engine
 from seatrial.model.document import Json
 from seatrial.model.findings import Coverage, Finding, Report, Rule
@@ -22,7 +22,10 @@ _SEVERITY_ORDER = (
     rules.DECISION_FAILED,
     rules.EXPECTATION_UNMET,
 )
-_NOT_MEANT_TO_BE_ASKED = (NOT_A_DECISION.reason, SKIPPED.reason)
+_NOT_MEANT_TO_BE_ASKED = (NOT_A_DECISION.reason, SKIPPED.reason, UNIT_TEST.reason)
+_INTENDED = {rules.ACCESS_WIDENED.name: "Gains access", rules.ACCESS_NARROWED.name: "Loses access"}
+_MOST_INTENDED = 10
+_DROPPED = "Only the baseline's tests ask this. If it is intended, keep the test, and make it expect the new decision."
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +57,15 @@ def report(engine: Engine, comparison: DecisionComparison, is_one_service: bool 
         findings += _incomplete(comparison, is_one_service)
     counts = {"requests": comparison.asked_count, "allowedByBaseline": comparison.baseline_allows}
     coverage = Coverage(counts, dict(comparison.skipped), ["every request that is not in the files"])
-    intended = [finding(engine, difference) for difference in comparison.intended]
+    intended = [finding(engine, difference) for difference in by_severity(comparison.intended)]
     listed = [{"change": one.rule, "location": one.to_json()["location"]} | one.extra for one in intended]
     kinds = Counter("repaired" if one.rule == rules.DECISION_FAILED.name else one.rule for one in intended)
     changes = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
     remarks = [f"Intended, since they agree with `expect`: {changes}."] if intended else []
+    access = [f"{_INTENDED[one.rule]}: {one.headline} ({one.location})" for one in intended if one.rule in _INTENDED]
+    remarks += access[:_MOST_INTENDED]
+    if len(access) > _MOST_INTENDED:
+        remarks.append(f"And {len(access) - _MOST_INTENDED:,} more. `--output json` lists them all.")
     return Report(findings, coverage, {"intended": listed}, remarks)
 
 
@@ -87,6 +94,7 @@ def finding(engine: Engine, difference: DecisionDifference) -> Finding:
         shorten(engine.describe(request), 200),
         difference.rule,
         _message(difference, {side: _describe_answer(answer) for side, answer in shown.items()}),
+        _DROPPED if request.is_dropped and not difference.rule.unverified else "",
         location=request.location,
         variant=json_digest(request.body),
         extra={"request": request.body} | shown,

@@ -116,7 +116,7 @@ class SpiceDbClient:
         if not self._has_bulk:
             return [await self._ask_one(request) for request in batch]
         try:
-            items = [v1.CheckBulkPermissionsRequestItem(**_fields(request)) for request in batch]
+            items = [v1.CheckBulkPermissionsRequestItem(**check_fields(request)) for request in batch]
             call = v1.CheckBulkPermissionsRequest(consistency=self.snapshot.consistency, items=items)
             reply = await self.permissions.CheckBulkPermissions(call, **self.options)
         except grpc.aio.AioRpcError as error:
@@ -133,7 +133,7 @@ class SpiceDbClient:
         return [answers.get(_identity(item), _MISSING) for item in items]
 
     async def _ask_one(self, request: DecisionRequest) -> DecisionResult:
-        call = v1.CheckPermissionRequest(consistency=self.snapshot.consistency, **_fields(request))
+        call = v1.CheckPermissionRequest(consistency=self.snapshot.consistency, **check_fields(request))
         try:
             reply = await self.permissions.CheckPermission(call, **self.options)
         except grpc.aio.AioRpcError as error:
@@ -142,7 +142,7 @@ class SpiceDbClient:
         return _decision(reply)
 
 
-def _fields(request: DecisionRequest) -> dict[str, Any]:
+def check_fields(request: DecisionRequest) -> dict[str, Any]:
     body = request.body
     subject, _, relation = body["subject"].partition("#")
     fields = {

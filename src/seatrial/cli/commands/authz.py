@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from seatrial.authz import ENGINES
+from seatrial.cli.commands.authz_check import check
 from seatrial.cli.options import FILE, bundle, cluster_options, confirm, duration, has_terminal, output_option
 from seatrial.cli.reporting import Reporting, reporting_options
 from seatrial.model.cluster_options import ClusterOptions
@@ -13,7 +14,7 @@ from seatrial.model.cluster_options import ClusterOptions
 if TYPE_CHECKING:
     from seatrial.authz.engine import Endpoint
 
-_TOKEN_VARIABLE = "SEATRIAL_AUTHZ_TOKEN"
+_TOKEN_VARIABLE, _CANDIDATE_TOKEN_VARIABLE = "SEATRIAL_AUTHZ_TOKEN", "SEATRIAL_AUTHZ_CANDIDATE_TOKEN"
 _NEEDS_CONSENT = "Nothing was changed, since there is no terminal to ask on. To accept these differences, add --yes."
 
 _fleet_options = bundle(
@@ -29,6 +30,9 @@ def authz() -> None:
     """Compare the decisions of authorization services."""
 
 
+authz.add_command(check)
+
+
 @authz.command()
 @click.option("--engine", type=click.Choice(ENGINES), required=True)
 @click.option("--baseline", metavar="URL", required=True, help="The service as it is.")
@@ -41,9 +45,17 @@ def authz() -> None:
     multiple=True,
     help="JSON Lines, a decision log, the engine's tests, a folder of those, or - for stdin.",
 )
-@click.option("--token-file", type=FILE, help=f"A bearer token or preshared key. [default: ${_TOKEN_VARIABLE}]")
-@click.option("--candidate-token-file", type=FILE, help="The candidate's, if it has another.")
-@click.option("--cacert", type=FILE, help="The authority of the services' certificates.")
+@click.option(
+    "--baseline-token-file",
+    "--token-file",
+    "token_file",
+    type=FILE,
+    help=f"The baseline's bearer token or preshared key. [default: ${_TOKEN_VARIABLE}]",
+)
+@click.option("--candidate-token-file", type=FILE, help=f"The candidate's. [default: ${_CANDIDATE_TOKEN_VARIABLE}]")
+@click.option("--allow-cleartext-token", is_flag=True, help="Send a token to another host without TLS.")
+@click.option("--cacert", type=FILE, help="The authority of the certificates. An address with no scheme then uses TLS.")
+@click.option("--candidate-cacert", type=FILE, help="The candidate's, if it has another.")
 @click.option("--timeout", type=duration, default="10s", help="For one call. [default: 10s]")
 @click.option("--concurrency", type=click.IntRange(1, 1000), metavar="CALLS", help="At once. [default: 4 to 16]")
 @click.option("--shared-datastore", is_flag=True, help="SpiceDB: both use one datastore, so read one snapshot of it.")
@@ -55,7 +67,9 @@ def compare(
     paths: tuple[str, ...],
     token_file: Path | None,
     candidate_token_file: Path | None,
+    allow_cleartext_token: bool,
     cacert: Path | None,
+    candidate_cacert: Path | None,
     timeout: float,
     concurrency: int | None,
     shared_datastore: bool,
@@ -67,6 +81,7 @@ def compare(
     """
     from seatrial.authz import compare as comparing
     from seatrial.authz.engine import engine_named, read_all
+    from seatrial.authz.http import address, sends_secret_in_clear
     from seatrial.authz.report import report
     from seatrial.authz.request_files import on_disk
     from seatrial.cli.progress import drawn_progress
@@ -77,8 +92,17 @@ def compare(
     if not timeout:
         raise click.UsageError("--timeout must be more than 0")
     module, files = engine_named(engine), on_disk(paths)
-    before = _endpoint(baseline, token_file, cacert, timeout)
-    after = _endpoint(candidate, candidate_token_file or token_file, cacert, timeout)
+    before = _endpoint(baseline, token_file, _TOKEN_VARIABLE, cacert)
+    after = _endpoint(candidate, candidate_token_file, _CANDIDATE_TOKEN_VARIABLE, candidate_cacert or cacert)
+    before, after = replace(before, timeout=timeout), replace(after, timeout=timeout)
+    if address(before).origin() == address(after).origin():
+        after = replace(after, token=after.token or before.token)
+    for side, endpoint in (("baseline", before), ("candidate", after)):
+        if sends_secret_in_clear(endpoint) and not allow_cleartext_token:
+            raise click.UsageError(
+                f"the {side}'s token or password would reach {address(endpoint).host} in clear; "
+                "start its address with https://, or add --allow-cleartext-token"
+            )
 
     async def work() -> comparing.DecisionComparison:
         old: Any
@@ -91,18 +115,24 @@ def compare(
                 calls = concurrency or module.CONCURRENCY
                 return await comparing.compare(module, old, new, read_all(module, files), calls, progress)
 
+    found = run_async(work())
     is_one_service = baseline.rstrip("/") == candidate.rstrip("/")
-    return reporting.finish(report(module, run_async(work()), is_one_service))
+    result = report(module, found, is_one_service)
+    if before.token and not after.token and found.asked_count and not found.candidate_answers:
+        result.remarks.append("The token went only to the baseline. Give the candidate's with --candidate-token-file.")
+    return reporting.finish(result)
 
 
-def _endpoint(url: str, token_file: Path | None, cacert: Path | None, timeout: float) -> "Endpoint":
+def _endpoint(url: str, token_file: Path | None, variable: str, cacert: Path | None) -> "Endpoint":
     from seatrial.authz.engine import Endpoint
     from seatrial.model.reading import read_file
 
-    token = (read_file(token_file) if token_file else os.environ.get(_TOKEN_VARIABLE, "")).strip()
+    token = (read_file(token_file) if token_file else os.environ.get(variable, "")).strip()
     if not (token.isascii() and token.isprintable()) or (token_file and not token):
-        raise click.UsageError(f"{token_file or _TOKEN_VARIABLE} must hold a token, as one line of ASCII")
-    return Endpoint(url, token or None, read_file(cacert) if cacert else None, timeout=timeout)
+        raise click.UsageError(f"{token_file or variable} must hold a token, as one line of ASCII")
+    if cacert and "://" not in url:
+        url = f"https://{url}"
+    return Endpoint(url, token or None, read_file(cacert) if cacert else None)
 
 
 @authz.command()

@@ -82,6 +82,17 @@ EXPECTATION_UNMET = Rule(
     advice="Correct the policy or the `expect`.",
 )
 
+POLICY_RULE_UNREACHED = Rule(
+    "policy-rule-unreached",
+    Severity.WARNING,
+    meaning=(
+        "A rule of the policy is new, changed or removed, and it takes effect for none of the requests. The decisions "
+        "can match and still say nothing about whom that rule lets in or keeps out."
+    ),
+    advice="Add a test or a request for which the rule takes effect.",
+    unverified=True,
+)
+
 FLEET_DIVERGED = Rule(
     "fleet-diverged",
     Severity.ERROR,

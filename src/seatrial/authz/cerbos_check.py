@@ -1,0 +1,116 @@
+"""Cerbos for `authz check`. Its HTTP side connects to its gRPC side, so it gets Unix sockets, and no others."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from seatrial.authz import cerbos
+from seatrial.authz.cerbos_rules import MarkedService, marked
+from seatrial.authz.compare import requests_of_both
+from seatrial.authz.coverage import RunningPolicy
+from seatrial.authz.decisions import RequestEntry, exact_json
+from seatrial.authz.engine import Endpoint
+from seatrial.authz.launch import POLICY, TIMEOUT, EngineLaunch, StartedEngines, answers_at, changed_data, together
+from seatrial.authz.policy_source import is_request_log
+from seatrial.authz.request_files import RequestFile
+from seatrial.model.document import Json, as_dict
+from seatrial.model.errors import InputError
+from seatrial.model.text import pluralize, shorten
+from seatrial.programs.scratch import short_socket_path
+
+PROGRAM, PACKAGE = "cerbos", None
+INSTALL = "Get the binary from Cerbos's releases, and put it on PATH or name it with --baseline-program."
+VERSION_ARGUMENTS = ("--version",)
+_ENVIRONMENT = {"CERBOS_NO_TELEMETRY": "1", "NO_COLOR": "1"}
+_IS_SUITE = re.compile(r"_test\.(ya?ml|json)$", re.IGNORECASE).search
+_IGNORES_SCHEMAS = "--set=schema.enforcement=none"
+
+
+def is_input(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml", ".json"))
+
+
+@contextlib.asynccontextmanager
+async def start(
+    baseline: EngineLaunch, candidate: EngineLaunch, requests: Sequence[RequestFile]
+) -> AsyncIterator[StartedEngines]:
+    await together(_compile(baseline), _compile(candidate))
+    is_changed = baseline.source.files != candidate.source.files
+    async with contextlib.AsyncExitStack() as stack:
+        old, new = await together(*(_policy(launch, is_changed, stack) for launch in (baseline, candidate)))
+        entries = itertools.chain(requests_of_both(_tests(baseline), _tests(candidate)), _read(requests))
+        schemas = changed_data(baseline.source, candidate.source, lambda path: path.startswith("_schemas/"))
+        yield StartedEngines(old, new, entries, not_checked=schemas)
+
+
+def _tests(launch: EngineLaunch) -> Iterator[RequestEntry]:
+    files = launch.source.request_files(lambda path: bool(_IS_SUITE(path)) or is_request_log(path))
+    return _read(files if launch.uses_tests else [])
+
+
+def _read(files: Sequence[RequestFile]) -> Iterator[RequestEntry]:
+    return (entry for file in files if file.may_hold_requests for entry in cerbos.read(file, is_own_server=True))
+
+
+async def _compile(launch: EngineLaunch) -> None:
+    """The server would only log what is wrong, and would start with some of it."""
+    flags = ["--ignore-schemas"] if _IGNORES_SCHEMAS in launch.flags else []
+    process = await launch.run(["compile", "--skip-tests", "--output=json", *flags, POLICY], _ENVIRONMENT)
+    if not process.returncode:
+        return
+    faults: list[tuple[str, Json]] = []
+    with contextlib.suppress(ValueError):
+        groups = as_dict(json.loads(launch.output(process))).values()
+        faults = [(kind, as_dict(one)) for group in groups for kind, listed in as_dict(group).items() for one in listed]
+    faults = [(kind, fault) for kind, fault in faults if fault and not kind.startswith("disabled")]
+    if not faults:
+        raise launch.failure(process)
+    raise _compile_error(launch, *faults[0], len(faults) - 1)
+
+
+def _compile_error(launch: EngineLaunch, kind: str, fault: Json, others: int) -> InputError:
+    def field(*names: str) -> Any:
+        spellings = (fault.get(one) for name in names for one in (name, re.sub("_(.)", lambda m: m[1].upper(), name)))
+        return next(filter(None, spellings), None)
+
+    path = field("file", "importing_file")
+    position = as_dict(field("position") or as_dict(field("error_details")).get("position"))
+    cause = field("description", "desc", "error") or f"{kind.replace('_', ' ')}: {exact_json(fault).decode()}"
+    if other := field("other_file"):
+        cause = f"{field('policy')} is also defined in {launch.source.shown(other)}"
+    cause = shorten(" ".join(cause.split()), 400) + (f" (and {pluralize(others, 'more error')})" if others else "")
+    if re.search(r'schema from "(https?|file):', cause):
+        cause += (
+            f"; a policy under test can load only its own _schemas/, so copy it there or add --flag={_IGNORES_SCHEMAS}"
+        )
+    return InputError(launch.source.shown(path) if path else launch.source.name, position.get("line"), cause)
+
+
+async def _policy(launch: EngineLaunch, is_traced: bool, stack: contextlib.AsyncExitStack) -> RunningPolicy:
+    files = launch.source.by_shown_name()
+    if not (is_traced and (marks := marked(launch.source.files))):
+        return RunningPolicy(files, await _serve(launch, POLICY, stack))
+    launch.write("marked", {**launch.source.files, **marks})
+    clients = await together(_serve(launch, POLICY, stack), _serve(launch, "marked", stack))
+    return RunningPolicy(files, MarkedService(*clients))
+
+
+async def _serve(launch: EngineLaunch, folder: str, stack: contextlib.AsyncExitStack) -> cerbos.CerbosClient:
+    config = {
+        "server": {"httpListenAddr": f"unix:{folder}.http", "grpcListenAddr": f"unix:{folder}.grpc"},
+        "storage": {"driver": "disk", "disk": {"directory": folder, "watchForChanges": False}},
+        "telemetry": {"disabled": True},
+        # These two are as in a run of Cerbos's own tests.
+        "schema": {"enforcement": "reject"},
+        "auxData": {"jwt": {"disableVerification": True}},
+    }
+    (launch.folder / f"{folder}.yaml").write_bytes(exact_json(config))
+    arguments = ["server", "--log-level=error", *launch.flags, f"--config={folder}.yaml"]
+    process = launch.start(arguments, "unix", _ENVIRONMENT)
+    socket = stack.enter_context(short_socket_path(launch.folder / f"{folder}.http"))
+    client = await stack.enter_async_context(cerbos.connect(Endpoint("localhost", timeout=TIMEOUT, socket=socket)))
+    await launch.wait(process, lambda: answers_at(client, "/_cerbos/health"))
+    return client
