@@ -1,11 +1,9 @@
 """The real SpiceDB engine in pods. Its command line and its migrations are those of tests/support/authz_spicedb.py."""
 
 import base64
-import contextlib
 import itertools
 import json
 import re
-import subprocess
 
 import pytest
 
@@ -13,7 +11,7 @@ from tests.support.authz import example
 from tests.support.authz_holding import Phases, kill_at_each
 from tests.support.authz_node import load_spicedb
 from tests.support.authz_spicedb import FAILING, SKIPPED
-from tests.support.engines import KEY, SpiceDb, stand_in
+from tests.support.engines import KEY, SpiceDb, stand_in_datastore
 from tests.support.node_isolation import ADDRESS
 
 pytestmark = pytest.mark.long
@@ -49,12 +47,10 @@ def images(node):
 @pytest.fixture
 def datastore(node, shop):
     port = next(_PORTS)
-    shop.secret("spicedb", {"datastore_uri": f"postgres://app:apppassword@{ADDRESS}:{port}", "preshared_key": KEY})
     shop.secret("owner", {"datastore_uri": f"postgres://owner:ownerpassword@{ADDRESS}:{port}"})
-    command = node.in_network(*stand_in("datastore", "host", port))
-    with subprocess.Popen(command) as process, contextlib.ExitStack() as stack:
-        stack.callback(process.kill)
-        yield stack.enter_context(SpiceDb(node.expose(ADDRESS, port)))
+    with stand_in_datastore(node, port) as uri, SpiceDb(node.expose(ADDRESS, port)) as host:
+        shop.secret("spicedb", {"datastore_uri": uri, "preshared_key": KEY})
+        yield host
 
 
 def declare(shop, version, schema=SCHEMA):

@@ -28,7 +28,7 @@ _STEPS += ["add-index-for-transaction-gc", "add-schema-tables", "populate-schema
 _MIGRATE_FLAG = re.compile("--(datastore-(engine|mysql-table-prefix)|skip-release-check|migration-timeout)").match
 HISTORY = "/standin.Datastore/History"
 _MIGRATE = "/standin.Datastore/Migrate"
-_SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
+SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
 
 class Engine:
@@ -109,7 +109,7 @@ class Front(grpc.GenericRpcHandler):
     def service(self, call):
         method = call.method
         if method == "/grpc.health.v1.Health/Check":
-            return grpc.unary_unary_rpc_method_handler(lambda *_: _SERVING if self._is_ready else _NOT_SERVING)
+            return grpc.unary_unary_rpc_method_handler(lambda *_: SERVING if self._is_ready else _NOT_SERVING)
         if method.endswith("/CheckBulkPermissions") and os.environ.get("LACKS_BULK_CHECKS"):
             return None
         if self._key and ("authorization", f"Bearer {self._key}") not in call.invocation_metadata:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import socket
+import subprocess
 import sys
 import urllib.request
 
@@ -19,7 +20,7 @@ from seatrial.programs.scratch import private_folder
 from tests.support import authz_spicedb, node_engines
 from tests.support.cluster import Background
 from tests.support.node_boot import CHECKOUT
-from tests.support.node_isolation import isolated
+from tests.support.node_isolation import ADDRESS, isolated
 from tests.support.node_programs import node_programs, why_no_node
 from tests.support.waiting import eventually
 
@@ -77,6 +78,21 @@ def stand_in(*arguments):
     return ["env", *variables, sys.executable, "-m", authz_spicedb.__name__, *map(str, arguments)]
 
 
+def stand_in_program(head, uri):
+    """A release whose last migration is `head`."""
+    return ["env", f"HEAD_MIGRATION={head}", f"SPICEDB_DATASTORE_CONN_URI={uri}", *stand_in()]
+
+
+@contextlib.contextmanager
+def stand_in_datastore(node, port):
+    """Yields its URI."""
+    with subprocess.Popen(node.in_network(*stand_in("datastore", "host", port))) as process:
+        try:
+            yield f"postgres://app:apppassword@{ADDRESS}:{port}"
+        finally:
+            process.kill()
+
+
 @contextlib.contextmanager
 def running_spicedbs(count):
     """Each has a datastore of its own, and all are in a network with no route out."""
@@ -90,18 +106,23 @@ def running_spicedbs(count):
 
 
 class SpiceDb:
-    def __init__(self, port):
-        self.address = f"127.0.0.1:{port}"
+    def __init__(self, port, key=KEY, is_patient=True):
+        """A client that `is_patient` waits for a server that is not there."""
+        self.port, self.address = port, f"127.0.0.1:{port}"
         options = [("grpc.enable_http_proxy", 0), ("grpc.initial_reconnect_backoff_ms", 100)]
-        self._channel = grpc.insecure_channel(self.address, [*options, ("grpc.max_reconnect_backoff_ms", 200)])
+        options += [("grpc.max_reconnect_backoff_ms", 200), ("grpc.use_local_subchannel_pool", 1)]
+        self._channel = grpc.insecure_channel(self.address, options)
         self._permissions, self._schemas = PermissionsServiceStub(self._channel), SchemaServiceStub(self._channel)
-        self._options = {"metadata": [("authorization", f"Bearer {KEY}")], "timeout": 240, "wait_for_ready": True}
+        self._options = {"metadata": [("authorization", f"Bearer {key}")], "timeout": 240, "wait_for_ready": is_patient}
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self._channel.close()
+
+    def is_healthy(self):
+        return self._channel.unary_unary("/grpc.health.v1.Health/Check")(b"", **self._options) == authz_spicedb.SERVING
 
     def write_schema(self, text):
         self._schemas.WriteSchema(v1.WriteSchemaRequest(schema=text), **self._options)

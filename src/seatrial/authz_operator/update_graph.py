@@ -6,6 +6,7 @@ from pydantic import Field
 
 from seatrial.authz_operator.engines.spicedb_migrations import release_number
 from seatrial.authz_operator.errors import RefusedError
+from seatrial.authz_operator.names import RETRY
 from seatrial.authz_operator.revision import Release
 from seatrial.authz_operator.status import Datastore, StoredModel
 from seatrial.model.errors import InputError
@@ -104,8 +105,8 @@ def _release_at(channel: Channel, datastore: Datastore, target: Release) -> Rele
     raise RefusedError(
         "NotInGraph",
         f"The datastore is at the migration {datastore.migration}, which no release in channel {channel.name} has. "
-        "If a migration stopped there, finish it with `spicedb datastore migrate`. Otherwise add the release that "
-        "uses the datastore to the update graph.",
+        "Add the release that uses the datastore to the update graph. If a migration stopped there, finish it with "
+        f"`spicedb datastore migrate`, and change the annotation {RETRY}.",
     )
 
 

@@ -68,6 +68,10 @@ def next_step(inputs: UpgradeInput) -> UpgradeStep:
     target = channel.node(spec.version)
     if found is None and (serving is None or is_moved):
         return inspect_with(serving or target)
+    # A migration was confirmed and its release does not serve, so a backup may have been restored since.
+    is_ahead = serving and serving.id != target.id and serving.migration != inputs.datastore.migration
+    if found is None and serving and is_ahead and migrations.tells_state(serving):
+        return inspect_with(serving)
     datastore = (Datastore() if is_moved else inputs.datastore).as_found(found)
     try:
         release, migrates = update_graph.next_step(channel, None if is_moved else serving, spec.version, datastore)
@@ -76,7 +80,7 @@ def next_step(inputs: UpgradeInput) -> UpgradeStep:
         if refusal.reason == "DowngradeRefused" and serving and found is None:
             return inspect_with(serving)
         raise
-    if release.tag != target.tag and pods.is_pinned(spec.image or ""):
+    if (release.tag or release.id) != (target.tag or target.id) and pods.is_pinned(spec.image or ""):
         raise RefusedError(
             "ImagePinned", f"The way to {target.id} leads through {release.id}, and spec.image is pinned."
         )

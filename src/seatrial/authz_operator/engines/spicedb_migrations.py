@@ -64,6 +64,10 @@ def command(name: str, release: Release) -> list[str]:
     return ["datastore", name] if release_number(release.tag or release.id) >= _DATASTORE_COMMANDS[name] else [name]
 
 
+def tells_state(release: Release) -> bool:
+    return release_number(release.tag or release.id) >= _FIRST_THAT_TELLS
+
+
 def connection_flags(flags: list[str]) -> list[str]:
     return [flag for flag in flags if _CONNECTION_FLAG(flag)]
 
@@ -77,7 +81,7 @@ class SpiceDbInspector:
 
     @property
     def advice(self) -> str:
-        if release_number(self.release.tag or self.release.id) >= _FIRST_THAT_TELLS:
+        if tells_state(self.release):
             return ""
         return (
             "A release before v1.19 tells only that a datastore is at its own migration. Declare the version that "

@@ -1,0 +1,223 @@
+"""Decisions about a datastore, as pure functions: the way through the graph, what pods start on, and the way back."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+
+from seatrial.authz import compare, spicedb
+from seatrial.authz.datastore import Replay
+from seatrial.authz.decisions import DecisionRequest, DecisionResult
+from seatrial.authz_operator import desired, migration, state_machine
+from seatrial.authz_operator.engines.spicedb_migrations import SpiceDbInspector
+from seatrial.authz_operator.errors import RefusedError
+from seatrial.authz_operator.planner import PlannerInput, plan_revision
+from seatrial.authz_operator.recorded_answers import RecordedAnswers
+from seatrial.authz_operator.revision import Release, ServiceRevision
+from seatrial.authz_operator.status import Datastore, Inspection, Phase, ServiceStatus
+from seatrial.model.limits import MIB
+from tests.authz_operator.test_planner import IDENTITY, sources
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+V38, V52, V54 = "add-metadata-to-transaction-table", "add-index-for-transaction-gc", "populate-schema-tables"
+HALFWAY = "add-schema-tables"
+GRAPH = f"""
+channels:
+  - name: stable
+    metadata: {{datastore: postgres, default: "true"}}
+    nodes:
+      - {{id: v1.54.0, migration: {V54}}}
+      - {{id: v1.52.0, migration: {V52}}}
+      - {{id: v1.51.0, migration: {V52}}}
+      - {{id: v1.38.0, migration: {V38}}}
+      - {{id: v1.14.0, migration: drop-bigserial-ids}}
+    edges: {{v1.38.0: [v1.51.0, v1.52.0], v1.51.0: [v1.52.0], v1.52.0: [v1.54.0]}}
+"""
+URI = "postgres://app:one@db/authz?sslmode=require"
+
+
+def plan(version, serving=None, datastore=None, found=None, uri=URI, graph=GRAPH, is_adopting=False, **fields):
+    objects = {"graph": {"g": graph}, "spicedb": {"datastore_uri": uri, "preshared_key": "key"}}
+    declared = sources("spicedb", objects, version=version, **fields)
+    return plan_revision(PlannerInput(IDENTITY, declared, serving, datastore or Datastore(), is_adopting, found))
+
+
+def installed(version, head="", **fields):
+    return plan(version, found=Inspection(head=head), **fields)
+
+
+def outcome(*arguments, **fields):
+    try:
+        planned = plan(*arguments, **fields)
+    except RefusedError as refusal:
+        return refusal.reason
+    release = planned.data.revision.release.id
+    return f"inspect with {release}" if planned.inspection else (release, *planned.migrations)
+
+
+@pytest.mark.parametrize(
+    ("version", "found", "expected"),
+    [
+        ("v1.54.0", None, "inspect with v1.54.0"),
+        ("v1.54.0", "", ("v1.54.0", V54)),
+        ("v1.54.0", V54, ("v1.54.0",)),
+        ("v1.54.0", V52, ("v1.52.0",)),
+        ("v1.54.0", V38, ("v1.38.0",)),
+        ("v1.51.0", V52, ("v1.51.0",)),
+        ("v1.52.0", V54, "DowngradeRefused"),
+        ("v1.54.0", "drop-bigserial-ids", "NoUpgradePath"),
+        ("v1.54.0", HALFWAY, "NotInGraph"),
+        ("v1.53.0", None, "NotInGraph"),
+        ("1.60.0", None, "inspect with v1.60.0"),
+        ("1.60.0", "", ("v1.60.0", "later")),
+        ("1.60.0", V52, ("v1.52.0",)),
+    ],
+)
+def test_a_first_revision_migrates_only_an_empty_datastore(version, found, expected):
+    assert outcome(version, found=None if found is None else Inspection(migration=found, head="later")) == expected
+
+
+def test_a_first_migration_that_stopped_goes_on_and_none_runs_under_adopted_or_pinned_pods():
+    stopped = Datastore(attempted=[V52, HALFWAY, V54])
+    assert outcome("v1.54.0", None, stopped, Inspection(migration=HALFWAY)) == ("v1.54.0", V54)
+    assert outcome("v1.54.0", found=Inspection(migration=V52), is_adopting=True) == ("v1.52.0",)
+    assert outcome("v1.54.0", found=Inspection(), is_adopting=True) == "CannotAdopt"
+    assert outcome("v1.54.0", found=Inspection(migration=V52), image="spicedb:mine") == "ImagePinned"
+
+
+@pytest.mark.parametrize(
+    ("serving", "known", "version", "found", "uri", "expected"),
+    [
+        ("v1.52.0", V52, "v1.54.0", None, URI, ("v1.54.0", HALFWAY, V54)),
+        # A release that is newer than the graph comes after all the hops of the graph.
+        ("v1.52.0", V52, "v1.60.0", None, URI, "inspect with v1.60.0"),
+        ("v1.52.0", V52, "v1.60.0", V52, URI, ("v1.54.0", HALFWAY, V54)),
+        ("v1.54.0", V54, "v1.60.0", V54, URI, ("v1.60.0", "later")),
+        ("v1.60.0", "later", "v1.60.0", None, URI, ("v1.60.0",)),
+        ("v1.60.0", "later", "v1.61.0", "later", URI, ("v1.61.0",)),
+        # Backups, restored in place and elsewhere.
+        ("v1.54.0", V54, "v1.52.0", None, URI, "inspect with v1.54.0"),
+        ("v1.54.0", V54, "v1.52.0", V54, URI, "DowngradeRefused"),
+        ("v1.54.0", V54, "v1.52.0", V52, URI, ("v1.52.0",)),
+        ("v1.52.0", V54, "v1.54.0", None, URI, "inspect with v1.52.0"),
+        ("v1.52.0", V54, "v1.54.0", V52, URI, ("v1.54.0", HALFWAY, V54)),
+        ("v1.52.0", V54, "v1.54.0", V54, URI, ("v1.54.0",)),
+        ("v1.54.0", V54, "v1.54.0", None, "postgres://app:one@db/backup", "inspect with v1.54.0"),
+        ("v1.54.0", V54, "v1.54.0", V52, "postgres://app:one@db/backup", ("v1.52.0",)),
+        ("v1.54.0", V54, "v1.54.0", None, "postgres://other:t@o@db/authz", ("v1.54.0",)),
+    ],
+)
+def test_the_program_is_asked_what_the_graph_and_the_status_cannot_tell(serving, known, version, found, uri, expected):
+    inspection = found and Inspection(migration=found, head="later")
+    assert outcome(version, installed(serving, "later").data, Datastore(migration=known), inspection, uri) == expected
+
+
+def test_a_release_that_a_later_graph_still_lacks_leads_on_through_it():
+    graph = GRAPH.replace("nodes:", "nodes:\n      - {id: v1.56.0, migration: later}")
+    graph = graph.replace("edges: {", "edges: {v1.54.0: [v1.56.0], ")
+    assert outcome("v1.56.0", installed("v1.55.1", V54).data, Datastore(migration=V54), graph=graph) == (
+        "v1.56.0",
+        "later",
+    )
+
+
+def test_the_job_gets_the_command_of_its_release_and_only_the_flags_that_it_knows():
+    flags = ["--datastore-mysql-table-prefix=a_", "--datastore-gc-window=1h", "--log-level=error"]
+    old, new = (
+        installed(version, flags=flags).data.revision.job["template"]["spec"]["containers"][0]["args"]
+        for version in ("v1.14.0", "v1.54.0")
+    )
+    rest = ["--skip-release-check", flags[0], "--datastore-engine=postgres"]
+    assert (old, new) == (["migrate", "drop-bigserial-ids", *rest], ["datastore", "migrate", V54, *rest])
+    other_tables = outcome("v1.54.0", installed("v1.54.0").data, Datastore(migration=V54), flags=flags)
+    assert other_tables == "inspect with v1.54.0"
+
+
+def test_the_words_of_older_releases_are_read_too():
+    inspector = SpiceDbInspector("postgres", Release(id="v1.30.0"))
+    assert inspector.read("WRN currently at revision `a-1`, but requires `b_2`.", False) == Inspection(
+        migration="a-1", head="b_2"
+    )
+    assert inspector.read("b_2\nconnection refused", False) is None
+
+
+def test_old_pods_may_start_on_every_step_and_a_stored_template_keeps_its_own_variables():
+    def allowed(revision, is_unconfirmed=False):
+        objects = desired.workload(revision, 1, status.datastore, is_unconfirmed)
+        return next(one for one in objects if one["kind"] == "ConfigMap")["data"]
+
+    old = installed("v1.52.0")
+    status = state_machine.follow(
+        ServiceStatus(serving=old.ref, datastore=Datastore(migration=V52)), "", "", False, NOW
+    )
+    status = state_machine.follow(status, "next", "", False, NOW)
+    status = state_machine.checked(status, installed("v1.54.0").ref, (HALFWAY, V54), NOW)
+    status = state_machine.passing(status, [HALFWAY, "unforeseen"])
+    assert list(allowed(old.data.revision).values())[:5] == [V52, HALFWAY, "unforeseen", V54, "none"]
+    assert set(allowed(old.data.revision, is_unconfirmed=True).values()) == {"none"}
+
+    stored = old.data.revision.to_json()
+    assert stored["node"] == {"id": "v1.52.0", "migration": V52}
+    del stored["settings"], stored["template"]["spec"]["containers"][0]["env"][-8:]
+    assert list(allowed(ServiceRevision.model_validate(stored))) == [f"ALLOWED_MIGRATION_{n}" for n in (1, 2, 3, 4)]
+
+
+def test_the_state_of_a_datastore_stays_with_the_revision_that_uses_it():
+    known, old = Datastore(migration=V54, baseline="sha256:1"), installed("v1.54.0").ref
+    status = state_machine.follow(ServiceStatus(serving=old, datastore=known), "next", "", False, NOW)
+    moved = state_machine.inspected(
+        state_machine.enter(status, Phase.CHECKING, NOW, inspection=Inspection(migration=V52)), is_moved=True
+    )
+    assert (moved.datastore_of(moved.serving), moved.datastore) == (known, Datastore(migration=V52))
+    assert not state_machine.lacks_baseline(moved)
+    back = state_machine.inspected(state_machine.follow(moved, "other", "", False, NOW), is_moved=False)
+    assert (back.serving, back.datastore) == (old, known)
+
+
+@pytest.mark.parametrize(
+    ("target", "serving", "datastore", "obstacle"),
+    [
+        ("v1.51.0", "v1.52.0", Datastore(migration=V52), ""),
+        ("v1.52.0", "v1.54.0", Datastore(migration=V54), ""),
+        ("v1.52.0", "v1.52.0", Datastore(migration=V52, attempted=[V54]), ""),
+        ("v1.38.0", "v1.52.0", Datastore(migration=V52), "before v1.39"),
+        ("v1.52.0", "v1.54.0", Datastore(migration=V54, attempted=["later"]), "never served"),
+    ],
+)
+def test_a_revision_can_come_back_to_a_datastore_on_which_it_has_served(target, serving, datastore, obstacle):
+    old, new = installed(target), installed(serving)
+    status, revisions = ServiceStatus(serving=new.ref, datastore=datastore), (old.data.revision, new.data.revision)
+    said = migration.why_not_back(status, old.ref, *revisions)
+    assert (obstacle in said, "restore a backup" in said, bool(said)) == (True, bool(obstacle), bool(obstacle))
+    assert "another datastore" in migration.why_not_back(status, old.ref.replace(datastore=datastore), *revisions)
+
+
+def check(number, **fields):
+    body = {"resource": f"document:{number}", "permission": "view", "subject": "user:a"}
+    return DecisionRequest(body, "r.jsonl", number, **fields)
+
+
+ALLOWED, DENIED = DecisionResult(True, allows=True), DecisionResult(False)
+
+
+def test_the_answers_to_the_most_requests_fit_in_a_secret():
+    kinds = [ALLOWED, DENIED, DecisionResult("conditional", detail={"missingContext": ["ip"]})]
+    recorded = RecordedAnswers.of(((check(number), kinds[number % 3]) for number in range(2000)), "token")
+    assert RecordedAnswers.read(recorded.files()) == recorded
+    assert len(recorded.files()["keys"]) * 100 + len(recorded.files()["index"]) < MIB
+
+
+def test_only_a_recorded_answer_that_changed_without_an_expect_is_a_difference():
+    class Candidate:
+        async def replay(self, mark, asked):
+            assert (mark, asked) == ("token", requests[:4])
+            return Replay([(request, ALLOWED) for request in asked[:3]], is_exact=False)
+
+    # The fourth is left out of the replay, the fifth failed before the migration, and the sixth is new.
+    requests = [check(1), check(2), check(3, expect=True), check(4), check(5), check(6)]
+    before = [ALLOWED, DENIED, DENIED, DENIED, DecisionResult(error="no answer")]
+    recorded, found = RecordedAnswers.of(zip(requests, before, strict=False), "token"), compare.DecisionComparison()
+    remark = asyncio.run(recorded.add_differences(spicedb, Candidate(), requests, found))
+    assert [(one.rule.name, one.request.line) for one in found.differences] == [("access-widened", 2)]
+    assert [one.request.line for one in found.intended] == [3]
+    assert remark.startswith("1 request had another answer before the migration. Clients' writes")
