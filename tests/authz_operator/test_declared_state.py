@@ -75,7 +75,13 @@ def test_decisions_that_change_by_themselves_are_reported_and_cannot_be_promoted
     policy = {
         "authz.rego": 'package authz\nallow := {"allow": input.user.role == "admin", "n": rand.intn("n", 1000000000)}'
     }
-    authz_opa.serve(shop, policy=policy, rollout={"recheck": "1s"})
+    shop.start()
+    authz_opa.declare(shop, policy=policy, rollout={"recheck": "1s"})
+    # Not even a first revision serves against its requests' `expect`.
+    assert shop.reaches("Held")["comparison"]["counts"] == {"expectation-unmet": 2}
+    with shop.at_once():
+        shop.config_map("requests", {"r.jsonl": '{"path": "authz/allow", "input": {"user": {"role": "admin"}}}'})
+    shop.reaches("Serving")
     shop.until(lambda: "DecisionsDrifted" in shop.events())
     shop.change(version="1.17.0")
     assert shop.reaches("Held")["comparison"]["reason"] == "DecisionUnstable"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from seatrial.authz import compare
 from seatrial.authz.compare import DecisionComparison, DecisionDifference
-from seatrial.authz.decisions import ABSENT, DecisionRequest, DecisionResult, RequestEntry
+from seatrial.authz.decisions import DecisionRequest, DecisionResult, RequestEntry
 from seatrial.authz.engine import DecisionService, Endpoint, Engine, engine_named
 from seatrial.authz_operator import gate
 from seatrial.authz_operator.context import ControllerContext
@@ -19,7 +19,7 @@ from seatrial.authz_operator.engines import datastore_engine
 from seatrial.authz_operator.health import ReadyPod
 from seatrial.authz_operator.recorded_answers import NOT_RECORDED, RecordedAnswers
 from seatrial.authz_operator.revision import CA_BUNDLE, CERTIFICATE, TOKEN, RevisionData
-from seatrial.authz_operator.status import ComparisonStatus, RevisionRef
+from seatrial.authz_operator.status import ComparisonStatus, DifferenceStatus, RevisionRef
 from seatrial.model.redaction import CredentialRedactor, SecretWordRedactor
 from seatrial.model.rules import authz as rules
 from seatrial.model.text import shorten
@@ -73,15 +73,16 @@ class RevisionClient:
         async with self.connect(pod) as service:
             return await compare.ask_all(self.engine, service, requests, CONCURRENCY)
 
-    def is_failure(self, answer: DecisionResult) -> bool:
+    def is_failure(self, request: DecisionRequest, answer: DecisionResult) -> bool:
         """Until the datastore has the declared schema, not knowing a name is a real answer from it."""
-        return bool(answer.error) and not (answer.is_unknown and self.data.schema is None)
+        is_expected = self.data.schema is None or request.expect is False
+        return answer.has_failed or (answer.is_unknown and not is_expected)
 
     async def probe(self, is_schema_written: bool = True) -> ProbeResult:
         """Tells whether every pod gives a real decision. Being ready only means that it listens."""
         for pod in self.pods:
             answered = await self.answers(self.data.own_requests[:_PROBES], pod)
-            if all(self.is_failure(one) and (is_schema_written or not one.is_unknown) for _, one in answered):
+            if all(self.is_failure(*pair) and (is_schema_written or not pair[1].is_unknown) for pair in answered):
                 return self._failed(*answered[0])
         return ProbeResult()
 
@@ -91,16 +92,14 @@ class RevisionClient:
         if (probed := await self.probe()).failure:
             return probed
         answered = await self.answers(self.data.own_requests)
-        failed = (self._failed(request, answer) for request, answer in answered if self.is_failure(answer))
+        # A permission that the schema lacks was promoted as removed.
+        failed = (self._failed(request, answer) for request, answer in answered if answer.has_failed)
         return next(failed, None) or ProbeResult(compare.fingerprint(answered))
 
     def _failed(self, request: DecisionRequest, answer: DecisionResult) -> ProbeResult:
         message = self.data.redact(CredentialRedactor(request.body).clean(answer.error))
         failure = f"the request at {request.location} fails: {shorten(message, 400)}"
         return ProbeResult(failure=failure, is_unreachable=answer.is_unreachable)
-
-
-_DENIALS = (False, "EFFECT_DENY")
 
 
 class ComparisonResult(NamedTuple):
@@ -126,6 +125,9 @@ class CandidateComparison:
         are_secret = any("requests" in data.revision.secrets for data in revisions)
         return gate.GateInput(self.candidate.engine, self.serving_ref, self.candidate_ref, redactor, are_secret)
 
+    def with_obstacles(self, result: ComparisonResult, found: list[DifferenceStatus]) -> ComparisonResult:
+        return result._replace(comparison=gate.with_obstacles(self.inputs, result.comparison, found))
+
     async def against(self, baseline: RevisionClient) -> ComparisonResult:
         if not baseline.pods:
             outcome = await self.alone(gate.FIRST_REVISION)
@@ -142,9 +144,17 @@ class CandidateComparison:
         entries = requests_of_both(self.serving.entries if self.serving else [], data.entries)
         found = await compare.compare(engine, old, new, entries, CONCURRENCY)
         remark = await self.recorded.add_differences(engine, new, entries, found) if self.recorded else ""
+        # The test that a permission was removed still holds once neither side has it.
+        found.differences = [
+            one for one in found.differences if not (_is_unknown_to_both(one) and one.request.expect is False)
+        ]
         if data.revision.has_datastore and data.schema is None:
             # These requests are asked again, when the declared schema is compared.
-            found.differences = [one for one in found.differences if not _is_unknown_to_both(one)]
+            found.differences = [
+                one
+                for one in found.differences
+                if not (_is_unknown_to_both(one) or one.rule is rules.EXPECTATION_UNMET)
+            ]
             if not (found.baseline_answers or found.differences or self.has_differed):
                 # The datastore has no schema yet, so there are no decisions to keep.
                 return await self.alone(gate.FIRST_REVISION, new)
@@ -162,26 +172,21 @@ class CandidateComparison:
         )
         skipped = Counter(entry.reason for entry in client.data.entries if not isinstance(entry, DecisionRequest))
         found = DecisionComparison(len(answered), skipped, baseline_allows=sum(one.allows for _, one in answered))
+        # Clients can write relationships only once the first schema serves.
+        data = client.data
+        may_lack_relationships = data.revision.has_datastore and (reason == gate.FIRST_REVISION or data.schema is None)
         for request, answer in answered:
-            if client.is_failure(answer):
+            if client.is_failure(request, answer):
                 found.differences.append(DecisionDifference(rules.DECISION_FAILED, request, DecisionResult(), answer))
-            elif reason == gate.FIRST_REVISION and answer.allows and _expects_denial(request, answer):
+            elif not request.is_met_by(answer) and (answer.allows or not may_lack_relationships):
                 found.differences.append(DecisionDifference(rules.EXPECTATION_UNMET, request, answer, answer))
         return ComparisonResult(gate.evaluate_alone(self.inputs, found, reason), compare.fingerprint(answered))
 
 
 def requests_of_both(old: list[RequestEntry], new: list[RequestEntry]) -> list[RequestEntry]:
-    """Only the candidate's `expect` can approve a difference, since only that was reviewed with this change."""
-    kept = {entry.key for entry in new if isinstance(entry, DecisionRequest)}
-    dropped = {
-        entry.key: entry for entry in reversed(old) if isinstance(entry, DecisionRequest) and entry.key not in kept
-    }
-    return [*new, *(one._replace(expect=ABSENT, file=f"{one.file} (serving)") for one in reversed(dropped.values()))]
+    served = (one._replace(file=f"{one.file} (serving)") for one in old if isinstance(one, DecisionRequest))
+    return list(compare.requests_of_both(served, new))
 
 
 def _is_unknown_to_both(difference: DecisionDifference) -> bool:
     return difference.baseline.is_unknown and difference.candidate.is_unknown
-
-
-def _expects_denial(request: DecisionRequest, answer: DecisionResult) -> bool:
-    return request.expect in _DENIALS and not answer.meets(request.expect)

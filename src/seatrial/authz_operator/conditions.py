@@ -7,9 +7,10 @@ from seatrial.authz_operator import gate
 from seatrial.authz_operator.errors import RolloutError
 from seatrial.authz_operator.health import DeploymentHealth
 from seatrial.authz_operator.names import RETRY
-from seatrial.authz_operator.state_machine import PAST_THE_GATE
+from seatrial.authz_operator.state_machine import PAST_THE_GATE, STOPPED
 from seatrial.authz_operator.status import STATUS_FORMAT, Condition, Phase, ServiceStatus
 
+NO_READY_PODS = "NoReadyPods"
 _PHASE_MESSAGES = {
     Phase.CHECKING: "Checking that the change is allowed.",
     Phase.MIGRATING: "Migrating the datastore for {candidate}.",
@@ -23,7 +24,6 @@ _PHASE_MESSAGES = {
     Phase.REFUSED: "The change is refused.",
     Phase.FAILED: "The rollout of {candidate} failed.",
 }
-_STOPPED = (Phase.HELD, Phase.REFUSED, Phase.FAILED)
 
 
 class _ConditionValue(NamedTuple):
@@ -75,27 +75,39 @@ def _progressing(status: ServiceStatus, observed: ObservedState) -> _ConditionVa
     if observed.obstacle:
         return _ConditionValue(False, observed.obstacle.reason, str(observed.obstacle))
     if rollout is None:
+        if outage := _outage(status, observed):
+            return _ConditionValue(False, NO_READY_PODS, outage)
         return _ConditionValue(False, "UpToDate", "The declared revision serves.")
     candidate = rollout.candidate and rollout.candidate.label
     parts = [_PHASE_MESSAGES[rollout.phase].format(candidate=candidate), rollout.message]
+    if rollout.is_rollback:
+        parts.insert(0, "A rollback was requested.")
     if rollout.phase is Phase.HELD and status.comparison and status.comparison.digest:
         parts.append(f"Review it with `seatrial authz promote {observed.name}`.")
+    if rollout.phase is Phase.HELD and rollout.reason in gate.UNANSWERED:
+        parts.append(f"Change the annotation {RETRY} to compare again.")
     if rollout.phase is Phase.FAILED:
         parts.append(f"Declare another revision, or change the annotation {RETRY}, to try again.")
     message = " ".join(filter(None, parts))
-    return _ConditionValue(rollout.phase not in _STOPPED, rollout.reason or rollout.phase.value, message)
+    return _ConditionValue(rollout.phase not in STOPPED, rollout.reason or rollout.phase.value, message)
 
 
 def _ready(status: ServiceStatus, observed: ObservedState) -> _ConditionValue:
-    serving, health = status.serving, observed.health
+    serving = status.serving
     if observed.obstacle and observed.obstacle.reason == "ServiceNotOwned":
         return _ConditionValue(False, observed.obstacle.reason, str(observed.obstacle))
     if serving is None or not serving.policy:
         return _ConditionValue(False, "NotServing", f"No revision serves yet. {_progressing(status, observed).message}")
-    if not health.ready:
-        message = f"{serving.version} does not serve: {health.failure or health.waiting}."
-        return _ConditionValue(False, "NoReadyPods", message)
+    if outage := _outage(status, observed):
+        return _ConditionValue(False, NO_READY_PODS, outage)
     return _ConditionValue(True, "Serving", f"{serving.label} serves.")
+
+
+def _outage(status: ServiceStatus, observed: ObservedState) -> str:
+    """Says why no pod of the serving revision is ready, and is empty if one is."""
+    if status.serving is None or observed.health.ready:
+        return ""
+    return f"{status.serving.version} does not serve: {observed.health.failure or observed.health.waiting}."
 
 
 def _decisions_match(status: ServiceStatus) -> _ConditionValue:
@@ -116,6 +128,8 @@ def _decisions_match(status: ServiceStatus) -> _ConditionValue:
         state = "is being compared again" if is_again else "has not been compared"
         return _ConditionValue(None, "NotCompared", f"The declared revision {state}.")
     message = comparison.message if comparison else "The serving revision is the declared one."
+    if rollout and rollout.is_rollback:
+        message = "A rollback is not compared."
     if admitted.admitted == gate.PROMOTED:
         message = f"Accepted by spec.promote: {message}"
     return _ConditionValue(True, admitted.admitted, message)
@@ -126,6 +140,8 @@ def _degraded(status: ServiceStatus, observed: ObservedState) -> _ConditionValue
         return _ConditionValue(True, observed.obstacle.reason, str(observed.obstacle))
     if status.rollout and status.rollout.phase in (Phase.REFUSED, Phase.FAILED, Phase.ROLLING_BACK):
         return _ConditionValue(True, status.rollout.reason, status.rollout.message)
+    if observed.health.replicas and (outage := _outage(status, observed)):
+        return _ConditionValue(True, NO_READY_PODS, outage)
     if status.serving and status.serving.problem:
         return _ConditionValue(True, "RecheckFailed", status.serving.problem)
     return _ConditionValue(False, "AsDeclared", "Nothing has failed.")

@@ -67,6 +67,8 @@ class ControllerContext:
     labelled: dict[str, Informer]
     # These cache the metadata of every ConfigMap and Secret, by kind.
     sources: dict[str, Informer]
+    # This caches the Services that lack the operator's label.
+    other_services: Informer
     metrics: OperatorMetrics
     log: Progress
     # Rechecks have a limit of their own, so that hundreds of them never delay a rollout.

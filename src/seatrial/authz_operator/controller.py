@@ -96,7 +96,8 @@ class Controller:
             )
             for kind in ("ConfigMap", "Secret")
         }
-        self._context = ControllerContext(client, forwarder, services, owned, sources, metrics, log)
+        others = Informer(RESOURCES["Service"], self._other_service_changed, selector=f"!{SERVICE_LABEL}")
+        self._context = ControllerContext(client, forwarder, services, owned, sources, others, metrics, log)
         self._services: dict[str, dict[str, ManagedService]] = defaultdict(dict)
         self._due: dict[NamespacedName, asyncio.Event] = {}
         self._limit = asyncio.Semaphore(_CONCURRENT_RECONCILES)
@@ -105,7 +106,7 @@ class Controller:
     async def run(self, namespace: str | None) -> None:
         """Runs until it is cancelled."""
         context = self._context
-        informers = [context.services, *context.labelled.values(), *context.sources.values()]
+        informers = [context.services, context.other_services, *context.labelled.values(), *context.sources.values()]
         for informer in informers:
             await informer.load(context.client, namespace)
         async with asyncio.TaskGroup() as self._tasks:
@@ -125,6 +126,11 @@ class Controller:
         for name in services:
             if (key[0], name) in self._due:
                 self.wake((key[0], name))
+
+    def _other_service_changed(self, key: NamespacedName, _: set[str]) -> None:
+        """It may select a candidate, or be the one to adopt."""
+        services = self._services.get(key[0], {})
+        self._owned_changed(key, {name for name, one in services.items() if one.status.rollout or name == key[1]})
 
     def _source_changed(self, kind: str, key: NamespacedName, services: set[str]) -> None:
         users = {name for name, service in self._services.get(key[0], {}).items() if (kind, key[1]) in service.sources}

@@ -1,10 +1,10 @@
 """Builds the objects that run a revision, without I/O."""
 
-from seatrial.authz_operator.engines import datastore_engine, ports_of
-from seatrial.authz_operator.errors import BlockedError
+from seatrial.authz_operator.engines import datastore_engine
 from seatrial.authz_operator.names import PODS_LABEL, REVISION, job_label, scratch_name
 from seatrial.authz_operator.revision import ServiceRevision
-from seatrial.authz_operator.status import Adopted, Datastore
+from seatrial.authz_operator.service_ports import service_spec
+from seatrial.authz_operator.status import Adopted, Datastore, RevisionRef
 from seatrial.model.document import Json
 
 # What a Service selects until a revision has passed the gate.
@@ -47,25 +47,12 @@ def migration_account(service: str, revision: ServiceRevision) -> list[Json]:
     return [{"kind": "ServiceAccount", "metadata": metadata, "automountServiceAccountToken": False}]
 
 
-def service(name: str, engine: str, deployment: str | None, adopted: Adopted | None) -> Json:
-    selector = {PODS_LABEL: deployment} if deployment else NO_PODS
-    if adopted is None:
-        ports = [{"name": key, "port": port, "targetPort": port} for key, port in ports_of(engine).items()]
-        return named("Service", name, spec={"selector": selector, "ports": ports})
-    ports = [port | {"targetPort": engine_port(port, adopted, engine)} for port in adopted.spec["ports"]]
-    return named("Service", name, spec=adopted.spec | {"selector": selector, "ports": ports})
-
-
-def engine_port(port: Json, adopted: Adopted, engine: str) -> int:
-    """Returns where a port of an adopted Service leads from now on. Clients keep its number and its name."""
-    ports = ports_of(engine)
-    has_one_port = len(ports) == 1 or len(adopted.spec["ports"]) == 1
-    fallback = next(iter(ports.values())) if has_one_port else None
-    clues = [port.get("targetPort"), port["port"], port.get("name")]
-    found = next((number for clue in clues for name, number in ports.items() if clue in (name, number)), fallback)
-    if found is None:
-        raise BlockedError("CannotAdopt", f"Port {port['port']} of the Service is not named {' or '.join(ports)}.")
-    return found
+def service(name: str, engine: str, ref: RevisionRef | None, adopted: Adopted | None) -> Json:
+    planned, selector = (ref.service, {PODS_LABEL: ref.deployment}) if ref else ({}, NO_PODS)
+    wanted = named("Service", name, spec=service_spec(engine, planned, adopted) | {"selector": selector})
+    if "annotations" in planned:
+        wanted["metadata"]["annotations"] = planned["annotations"]
+    return wanted
 
 
 def _deployment(name: str, template: Json, replicas: int | None) -> Json:

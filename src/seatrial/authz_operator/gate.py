@@ -14,6 +14,11 @@ from seatrial.model.text import pluralize, shorten
 MATCHED, FIRST_REVISION, UNCHANGED, PROMOTED = "Matched", "FirstRevision", "DecisionsUnchanged", "Promoted"
 DIFFER, DIFFERED_EARLIER, UNSTABLE = "DecisionsDiffer", "DifferedEarlier", "DecisionUnstable"
 FAILED, NOTHING_ALLOWED, NO_BASELINE = "DecisionFailed", "NothingAllowed", "BaselineUnavailable"
+LOCKED_OUT, ADOPTION_INCOMPLETE, ROLLED_BACK = "ClientsLockedOut", "AdoptionIncomplete", "RolledBack"
+# The cause of these may pass.
+UNANSWERED = (FAILED, NO_BASELINE)
+# These hold a change for what clients would meet, and not for a decision.
+CLIENT_RULES = LOCKOUT_RULE, ADOPTION_RULE = "clients-locked-out", "adoption-incomplete"
 _SHOWN = 50
 
 
@@ -38,7 +43,8 @@ def evaluate(inputs: GateInput, found: compare.DecisionComparison, has_differed:
         return _summary(inputs, found, UNSTABLE, message)
     if found.differences:
         return _summary(inputs, found, DIFFER, f"{_counts(found)} in {asked}.", is_promotable=True)
-    if not found.baseline_allows:
+    # A fix for a policy that let nobody in shows by its own test that the requests can be allowed.
+    if not (found.baseline_allows or any(one.candidate.allows for one in found.intended)):
         message = f"The serving revision allows none of {asked}, so a match proves nothing. Add one that it allows."
         return _summary(inputs, found, NOTHING_ALLOWED, message, is_promotable=bool(found.intended))
     if has_differed:
@@ -63,6 +69,22 @@ def without_baseline(inputs: GateInput) -> ComparisonStatus:
     """This can be promoted, or a revision whose certificate or password has expired could never be replaced."""
     message = "The serving revision answers no request, so nothing was compared. The candidate answers all of its own."
     return _summary(inputs, compare.DecisionComparison(), NO_BASELINE, message, is_promotable=True)
+
+
+def with_obstacles(inputs: GateInput, comparison: ComparisonStatus, found: list[DifferenceStatus]) -> ComparisonStatus:
+    """Adds what clients would meet besides decisions. It can be promoted if the decisions pass, or could be."""
+    if not found:
+        return comparison
+    has_passed = admission(comparison, None) is not None
+    reason = LOCKED_OUT if any(one.rule == LOCKOUT_RULE for one in found) else ADOPTION_INCOMPLETE
+    accepted = [_revisions(inputs), comparison.digest, [[one.source, one.message] for one in found]]
+    return comparison.replace(
+        reason=reason if has_passed else comparison.reason,
+        message=" ".join([comparison.message, *(one.message for one in found[:3])]),
+        digest=json_digest(accepted) if has_passed or comparison.digest else "",
+        counts=dict(Counter(one.rule for one in found)) | comparison.counts,
+        differences=[*found, *comparison.differences][:_SHOWN],
+    )
 
 
 def admission(comparison: ComparisonStatus, promote: str | None) -> str | None:
@@ -96,15 +118,18 @@ def _summary(
 
 def _digest(inputs: GateInput, found: compare.DecisionComparison, reason: str) -> str:
     """It names no cluster or namespace, so one reviewed digest serves wherever the same change is held."""
-    revisions = [
-        ref and [ref.version, ref.configuration, ref.policy, ref.requests, ref.credentials]
-        for ref in (inputs.baseline, inputs.candidate)
-    ]
     differences = sorted(
         [one.request.key.hex(), one.rule.name, one.baseline.text.decode(), one.candidate.text.decode()]
         for one in found.differences
     )
-    return json_digest({"format": 1, "revisions": revisions, "reason": reason, "differences": differences})
+    return json_digest({"format": 1, "revisions": _revisions(inputs), "reason": reason, "differences": differences})
+
+
+def _revisions(inputs: GateInput) -> list[list[str] | None]:
+    return [
+        [ref.version, ref.configuration, ref.policy, ref.requests, ref.credentials] if ref else None
+        for ref in (inputs.baseline, inputs.candidate)
+    ]
 
 
 def _by_rule(found: compare.DecisionComparison) -> dict[str, int]:

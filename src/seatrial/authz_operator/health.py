@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from seatrial.authz_operator.traffic import is_gated
 from seatrial.model.document import Json
 
 _FATAL_IMAGE_REASONS = ("InvalidImageName", "ErrImageNeverPull")
@@ -25,7 +26,9 @@ class DeploymentHealth(NamedTuple):
     failure: str = ""
     # What the engine last wrote. It can hold secrets.
     log: str = ""
-    waiting: str = "its pods are not ready"
+    waiting: str = "its Deployment does not exist"
+    # Users' Services do not reach these pods.
+    is_gated: bool = False
 
     @property
     def is_complete(self) -> bool:
@@ -43,7 +46,10 @@ def ready_pods(pods: list[Json]) -> tuple[ReadyPod, ...]:
     return tuple(
         ReadyPod(pod["metadata"]["name"], pod["status"]["podIP"])
         for pod in pods
-        if _is_true(pod, "Ready") and pod["status"].get("podIP") and "deletionTimestamp" not in pod["metadata"]
+        # A pod behind the gate is never Ready.
+        if _is_true(pod, "ContainersReady" if is_gated(pod) else "Ready")
+        and pod["status"].get("podIP")
+        and "deletionTimestamp" not in pod["metadata"]
     )
 
 
@@ -63,8 +69,16 @@ def health_of(deployment: Json | None, pods: list[Json]) -> DeploymentHealth:
         deployment["spec"].get("replicas", 1),
         is_uniform,
         restarts=sum(container.get("restartCount", 0) for container in containers),
-        waiting=_waiting(deployment, live, containers) or DeploymentHealth().waiting,
+        waiting=_waiting(deployment, live) or _not_ready(deployment, live),
+        is_gated=any(map(is_gated, [deployment["spec"]["template"], *live])),
     )
+    for container in _statuses(live, "initContainerStatuses") if is_uniform else []:
+        state = container.get("state", {})
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        has_failed = "waiting" in state or state.get("terminated", {}).get("exitCode")
+        if ended and has_failed and container.get("restartCount", 0):
+            failure = f"its container {container['name']} keeps {_exiting(ended)}"
+            health = health._replace(failure=failure, log=_tail(ended.get("message", "")))
     for container in containers if is_uniform else []:
         state = container.get("state", {})
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
@@ -75,7 +89,7 @@ def health_of(deployment: Json | None, pods: list[Json]) -> DeploymentHealth:
             health = health._replace(log=_tail(ended.get("message", "")), is_down=is_down)
             # A single exit could come from a datastore that was away for a moment.
             if container.get("restartCount", 0) and "running" not in state:
-                health = health._replace(failure=f"it keeps exiting with status {ended.get('exitCode')}")
+                health = health._replace(failure=f"it keeps {_exiting(ended)}")
     return health
 
 
@@ -89,7 +103,7 @@ def job_state(job: Json, pods: list[Json]) -> JobState:
     if _is_true(job, "Complete") or _is_true(job, "Failed"):
         return JobState(True, _is_true(job, "Complete"), "lost its pod")
     has_started = any("running" in container.get("state", {}) for container in containers)
-    return JobState(has_started, None, _waiting(job, pods, containers) or "its pod has not started")
+    return JobState(has_started, None, _waiting(job, pods) or "its pod has not started")
 
 
 def owner_uids(data: Json) -> list[str]:
@@ -103,19 +117,48 @@ def _tail(log: str) -> str:
 
 
 def _containers(pods: list[Json], name: str) -> list[Json]:
-    every = [container for pod in pods for container in pod.get("status", {}).get("containerStatuses", [])]
-    return [container for container in every if container["name"] == name]
+    return [container for container in _statuses(pods, "containerStatuses") if container["name"] == name]
 
 
-def _waiting(owner: Json, pods: list[Json], containers: list[Json]) -> str:
+def _statuses(pods: list[Json], key: str) -> list[Json]:
+    return [container for pod in pods for container in pod.get("status", {}).get(key, [])]
+
+
+def _exiting(ended: Json) -> str:
+    return (
+        "running out of memory"
+        if ended.get("reason") == "OOMKilled"
+        else f"exiting with status {ended.get('exitCode')}"
+    )
+
+
+def _not_ready(deployment: Json, pods: list[Json]) -> str:
+    if deployment["spec"].get("replicas") == 0:
+        return "it is scaled to 0 replicas"
+    if not pods:
+        return "it has no pod yet"
+    containers = _statuses(pods, "containerStatuses")
+    if unready := sorted(
+        {one["name"] for one in containers if "running" in one.get("state", {}) and not one.get("ready")}
+    ):
+        return f"its container {unready[0]} runs, and does not pass its readiness probe"
+    if any(one.get("ready") for one in containers):
+        return "its pods are not ready"
+    return "its containers have not started; `kubectl describe pod` shows why, such as a volume that is missing"
+
+
+def _waiting(owner: Json, pods: list[Json]) -> str:
     for data in (owner, *pods):
         for condition in data.get("status", {}).get("conditions", []):
             if (condition["type"], condition["status"]) in (("ReplicaFailure", "True"), ("PodScheduled", "False")):
                 return f"a pod cannot be {'made' if data is owner else 'scheduled'}: {condition.get('message', '')}"
+    containers = [*_statuses(pods, "initContainerStatuses"), *_statuses(pods, "containerStatuses")]
     reasons = {container.get("state", {}).get("waiting", {}).get("reason") for container in containers}
     # An image that cannot be pulled takes turns between these two.
     reasons = {"ImagePullBackOff" if reason == "ErrImagePull" else reason for reason in reasons}
-    return next((f"a pod is in {reason}" for reason in sorted(reasons - {None, "ContainerCreating"})), "")
+    return next(
+        (f"a pod is in {reason}" for reason in sorted(reasons - {None, "ContainerCreating", "PodInitializing"})), ""
+    )
 
 
 def _is_true(data: Json, name: str) -> bool:

@@ -31,7 +31,6 @@ _AFTER_AN_ERROR = 5
 
 class ManagedService:
     spec: ServiceSpec
-    status: ServiceStatus
     now: datetime
 
     def __init__(self, context: ControllerContext, identity: ServiceIdentity, wake: Callable[[], None]) -> None:
@@ -50,6 +49,10 @@ class ManagedService:
         self.degraded_since: dict[str, float] = {}
         self.sources: list[SourceRef] = []
         self.requeue_delay = math.inf
+        self.status, self.first_seen = ServiceStatus(), datetime.now(UTC)
+        # Each is what some work last saw. The work is not done again while that stays the same.
+        self.comparison_state: object = None
+        self.renewal_state: object = None
         self._declared: tuple[object, str] = (None, "")
 
     def begin_reconcile(self, data: Json) -> None:
@@ -73,7 +76,7 @@ class ManagedService:
         return left <= 0
 
     async def declared(self) -> str:
-        cached = [self.context.sources[kind].get(self.namespace, name) for kind, name in self.sources]
+        cached = [self.context.sources[kind].get(self.namespace, name) for kind, name in references(self.spec)]
         # The informers may lag, so each generation reads its sources afresh, even if its spec is an earlier one's.
         versions = (self._generation, [data and data["metadata"]["resourceVersion"] for data in cached])
         if versions != self._declared[0]:
@@ -82,6 +85,10 @@ class ManagedService:
 
     def pods(self, label: str) -> list[Json]:
         return [pod for pod in self.objects.list_cached("Pod") if pod["metadata"]["labels"].get(PODS_LABEL) == label]
+
+    def user_services(self) -> list[Json]:
+        labelled = [one for one in self.objects.list_cached("Service") if not self.objects.owns(one)]
+        return [*self.context.other_services.in_namespace(self.namespace), *labelled]
 
     def health(self, deployment: str) -> DeploymentHealth:
         return health_of(self.objects.cached("Deployment", deployment), self.pods(deployment))
@@ -137,5 +144,6 @@ class BackgroundTask:
             self._outcome, self._traceback = error, error.__traceback__
             max_age = max_age if isinstance(error, RefusedError) else min(max_age, _AFTER_AN_ERROR)
         self._task, self._expires = None, time.monotonic() + max_age
-        self._timer = asyncio.get_running_loop().call_later(max_age + 0.01, self._wake)
+        if max_age < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(max_age + 0.01, self._wake)
         self._wake()

@@ -6,7 +6,7 @@ import contextlib
 from seatrial.authz import compare
 from seatrial.authz.datastore import DatastoreService
 from seatrial.authz.decisions import DecisionRequest, json_digest
-from seatrial.authz_operator import adoption, desired, state_machine
+from seatrial.authz_operator import adoption, desired, state_machine, traffic
 from seatrial.authz_operator.comparison import CONCURRENCY
 from seatrial.authz_operator.engines import datastore_engine
 from seatrial.authz_operator.errors import BlockedError, FailedError
@@ -171,7 +171,8 @@ def _job_name(service: ManagedService, rollout: Rollout, purpose: str) -> str:
 
 async def _ensure_job(service: ManagedService, wanted: Json) -> Json:
     name = wanted["metadata"]["name"]
-    job = await service.objects.find("Job", name) or await service.objects.create(wanted)
+    job = await service.objects.find("Job", name)
+    job = job or await service.objects.create(traffic.gated(wanted, service.user_services()))
     if not service.objects.owns(job):
         raise not_owned("Job", name)
     return job

@@ -27,8 +27,14 @@ OWNED = ("ServiceAccount", "Role", "RoleBinding", "ConfigMap", "Service", "Deplo
 SERVICE_LABEL, OWNER_LABEL, PODS_LABEL = f"{GROUP}/service", f"{GROUP}/owner", f"{GROUP}/pods"
 # Annotations: a digest of what the operator last wrote, the revision of a Job, and a user's request to try again.
 WRITTEN, REVISION, RETRY = f"{GROUP}/written", f"{GROUP}/revision", f"{GROUP}/retry"
+# An annotation with which a user asks for the previous revision.
+ROLLBACK = f"{GROUP}/rollback"
 FIELD_MANAGER = "seatrial-operator"
 HOME_NAMESPACE = "seatrial-system"
+
+
+def renewal_name(service: str, digest: str) -> str:
+    return f"{service}-renewal-{short_digest(digest)}"
 
 
 def short_digest(digest: str) -> str:

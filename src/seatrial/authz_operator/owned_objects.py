@@ -106,7 +106,13 @@ class OwnedObjects:
     async def dry_run(self, unlabelled: Json) -> None:
         """Raises RefusedError if the API server would not take the object."""
         wanted = self._labelled(unlabelled)
-        reply = await self._post(wanted, _DRY_RUN | {"fieldValidation": "Strict"})
+        params = _DRY_RUN | {"fieldValidation": "Strict"}
+        # A second Service could not have the address and the node ports of the first.
+        if wanted["kind"] == "Service" and (live := await self.fetch("Service", wanted["metadata"]["name"])):
+            path = self._path("Service", wanted["metadata"]["name"])
+            reply = await self._context.client.request("PUT", path, _replacement(wanted, live), params=params)
+        else:
+            reply = await self._post(wanted, params)
         if reply.status in (400, 403, 422):
             raise RefusedError("ObjectRefused", f"The API server refuses its {wanted['kind']}: {reply.message}")
 
@@ -222,6 +228,9 @@ def _replacement(wanted: Json, live: Json) -> Json:
             result["spec"]["template"]["metadata"].setdefault("annotations", {})[_RESTARTED] = restarted
     elif wanted["kind"] == "Service":
         result["spec"] |= {key: live["spec"][key] for key in _ALLOCATED if key in live["spec"]}
+        # A cloud's webhook sets it once, and it cannot be changed.
+        if result["spec"].get("type") == "LoadBalancer" and "loadBalancerClass" in live["spec"]:
+            result["spec"].setdefault("loadBalancerClass", live["spec"]["loadBalancerClass"])
     return result
 
 

@@ -16,9 +16,10 @@ from seatrial.authz_operator.engines.pods import PodBuilder, image_of
 from seatrial.authz_operator.errors import RefusedError
 from seatrial.authz_operator.names import short_digest
 from seatrial.authz_operator.revision import REVISION_FORMAT, RevisionData, ServiceRevision
+from seatrial.authz_operator.service_ports import planned_service
 from seatrial.authz_operator.sources import DeclaredSources, Files, credentials, files_digest, gunzipped
 from seatrial.authz_operator.spec import DatastoreSettings
-from seatrial.authz_operator.status import Datastore, Inspection, RevisionRef
+from seatrial.authz_operator.status import Adopted, Datastore, Inspection, RevisionRef
 from seatrial.model.document import Json
 from seatrial.model.errors import InputError
 from seatrial.model.limits import MIB
@@ -41,6 +42,8 @@ class PlannerInput:
     datastore: Datastore = field(default_factory=Datastore)
     is_adopting: bool = False
     inspection: Inspection | None = None
+    # The Service as it was found, also after its adoption.
+    adopted: Adopted | None = None
 
 
 class PlannedInspection(NamedTuple):
@@ -85,7 +88,7 @@ def _plan_stateless(inputs: PlannerInput) -> PlannedRevision:
     requests = _requests(sources)
     fields = {"version": spec.version, "template": builder.template(name, name, container)}
     secrets = ["requests"] if spec.decisions.secret else []
-    data = RevisionData(_revision(builder, name, requests, secrets, fields), builder.files, requests)
+    data = RevisionData(_revision(inputs, builder, name, requests, secrets, fields), builder.files, requests)
     return PlannedRevision(data, _ref(data, sources, files_digest(sources.files(spec.policy)), is_last=True))
 
 
@@ -118,7 +121,7 @@ def _plan_with_datastore(inputs: PlannerInput, settings: DatastoreSettings) -> P
         "scratch": pods.scratch(name),
         "scratch_limit": settings.scratch_limit,
     }
-    data = RevisionData(_revision(builder, name, requests, secrets, fields), builder.files, requests, schema)
+    data = RevisionData(_revision(inputs, builder, name, requests, secrets, fields), builder.files, requests, schema)
     ref = _ref(data, sources, json_digest(schema) if schema else "", is_last=step.is_last and schema == declared)
     inspection = PlannedInspection(step.inspector, step.inspector.template(builder, name)) if step.inspector else None
     return PlannedRevision(data, ref, step.migrations, step.is_moved, inspection)
@@ -142,7 +145,7 @@ def _requests(sources: DeclaredSources) -> Files:
 
 
 def _revision(
-    builder: PodBuilder, name: str, requests: Files, secrets: list[str], fields: dict[str, Any]
+    inputs: PlannerInput, builder: PodBuilder, name: str, requests: Files, secrets: list[str], fields: dict[str, Any]
 ) -> ServiceRevision:
     spec = builder.spec
     return ServiceRevision(
@@ -154,6 +157,7 @@ def _revision(
         request_files=sorted(requests),
         server_name=(spec.tls.server_name or f"{builder.service}.{builder.namespace}.svc") if spec.tls else "",
         secrets=builder.secrets + secrets,
+        service=planned_service(spec, fields["template"], inputs.adopted),
         **fields,
     )
 
@@ -174,4 +178,6 @@ def _ref(data: RevisionData, sources: DeclaredSources, policy: str, is_last: boo
         requests=files_digest(data.requests),
         credentials=json_digest(secrets) if secrets else "",
         declared=sources.declared if is_last else "",
+        service=data.revision.service,
+        tls_secret=spec.tls.secret if spec.tls else "",
     )

@@ -34,8 +34,8 @@ class PromotionReview:
         serving, candidate = self.status.serving, rollout.candidate
         lines = [f"HELD: {comparison.message}", ""]
         lines += [f"Serving:   {serving.label if serving else 'no revision'}"]
-        lines += [f"Candidate: {candidate.label}{_changes(serving, candidate)}"]
-        for difference in comparison.differences:
+        lines += [f"Candidate: {candidate.label}{changed_parts(serving, candidate)}"]
+        for difference in [*comparison.differences, *comparison.unreached]:
             lines += [
                 "",
                 f"{difference.source}  {difference.request}".strip(),
@@ -52,12 +52,16 @@ class PromotionReview:
         return {"format": REPORT_FORMAT} | subject | (self.comparison.to_json() if self.comparison else {}) | refusal
 
 
-async def review(client: Client, name: str) -> PromotionReview:
+async def read_service(client: Client, name: str) -> Json:
     namespace = client.target.namespace
     reply = await client.request("GET", AUTHORIZATION_SERVICES.path(namespace, name))
     if reply.status == 404:
         raise SeatrialError(f"namespace {namespace} has no {KIND} {name}")
-    data = reply.require(f"read {KIND} {name}")
+    return reply.require(f"read {KIND} {name}")
+
+
+async def review(client: Client, name: str) -> PromotionReview:
+    namespace, data = client.target.namespace, await read_service(client, name)
     status = ServiceStatus.model_validate(data.get("status", {}))
     return PromotionReview(namespace, name, data["metadata"]["uid"], status, _refusal(status, data))
 
@@ -81,7 +85,7 @@ def _refusal(status: ServiceStatus, data: Json) -> str:
     return "" if comparison.digest else "This cannot be promoted. Correct the policy, the version or the requests."
 
 
-def _changes(old: RevisionRef | None, new: RevisionRef) -> str:
-    parts = ("version", "configuration", "policy", "requests", "credentials")
+def changed_parts(old: RevisionRef | None, new: RevisionRef) -> str:
+    parts = ("version", "configuration", "policy", "requests", "credentials", "service")
     changed = [part for part in parts if old and getattr(old, part) != getattr(new, part)]
     return f", with other {', '.join(changed)}" if changed else ""

@@ -9,13 +9,21 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from seatrial.authz_operator import state_machine
-from seatrial.authz_operator.conditions import ObservedState, with_conditions
+from seatrial.authz_operator import renewal, rollback, state_machine
+from seatrial.authz_operator.conditions import NO_READY_PODS, ObservedState, with_conditions
 from seatrial.authz_operator.errors import BlockedError, StaleError
 from seatrial.authz_operator.health import DeploymentHealth
 from seatrial.authz_operator.managed_service import ManagedService
 from seatrial.authz_operator.migration import is_migrating
-from seatrial.authz_operator.names import AUTHORIZATION_SERVICES, FIELD_MANAGER, KIND, PODS_LABEL, RESOURCES, RETRY
+from seatrial.authz_operator.names import (
+    AUTHORIZATION_SERVICES,
+    FIELD_MANAGER,
+    KIND,
+    PODS_LABEL,
+    RESOURCES,
+    RETRY,
+    ROLLBACK,
+)
 from seatrial.authz_operator.repair import Repair, recheck
 from seatrial.authz_operator.status import STATUS_FORMAT, Phase, ServiceStatus
 from seatrial.authz_operator.steps import take_step
@@ -38,11 +46,14 @@ async def reconcile(service: ManagedService, data: Json) -> None:
         service.stop()
         await _publish(service, data, stored, None)
         return
+    service.status = await renewal.renew(service)
     await repair.run()
     repaired_for = _desired_state_key(service.status)
+    annotations = data["metadata"].get("annotations", {})
+    retry = annotations.get(RETRY, "")
+    service.status = await rollback.follow_request(service, annotations.get(ROLLBACK, ""), retry)
     if not repair.obstacles:
         _note_restored(service)
-        retry = data["metadata"].get("annotations", {}).get(RETRY, "")
         declared = await service.declared()
         service.status = state_machine.follow(service.status, declared, retry, is_migrating(service), service.now)
         try:
@@ -125,15 +136,20 @@ def _events(service: ManagedService, old: ServiceStatus, new: ServiceStatus, rep
     match = new.condition("DecisionsMatch")
     if match and new.rollout_phase is Phase.SWITCHING and old.rollout_phase is not Phase.SWITCHING:
         yield _Event(match.reason, match.message)
+    if (request := new.rollback_request) and request.refusal and request != old.rollback_request:
+        yield _Event("RollbackRefused", request.refusal, True)
+    was_ready, ready = old.condition("Ready"), new.condition("Ready")
+    if was_ready and ready and ready.reason == NO_READY_PODS != was_ready.reason:
+        yield _Event(ready.reason, ready.message, True)
     before, now = old.condition("Progressing"), new.condition("Progressing")
-    if now and (not before or (old.phase, before.reason) != (new.phase, now.reason)):
+    if now and now.reason != NO_READY_PODS and (not before or (old.phase, before.reason) != (new.phase, now.reason)):
         yield _Event(new.phase, now.message, new.phase in _WARNINGS)
     # Decisions change with the relationships in a datastore.
     was, serves = (None, None) if service.spec.datastore else (old.serving, new.serving)
     if was and serves and was.revision == serves.revision and was.decisions != serves.decisions:
         yield _Event("DecisionsDrifted", "The serving revision now answers its requests differently.", True)
     is_drained = old.rollout_phase is Phase.DRAINING and new.rollout_phase is not Phase.DRAINING
-    if is_drained and new.adopted and new.previous is None:
+    if is_drained and new.adopted and old.previous is None:
         yield _Event("Adopted", f"Service {service.name} no longer leads to the pods that it had. You can remove them.")
 
 
@@ -141,7 +157,9 @@ def _count_phase_change(service: ManagedService, old: ServiceStatus, new: Servic
     metrics, before, now = service.context.metrics, old.rollout_phase, new.rollout_phase
     if now is before:
         return
-    if now is Phase.HELD:
+    if before is Phase.SWITCHING and old.rollout and old.rollout.is_rollback and now is not Phase.ROLLING_BACK:
+        metrics.rollbacks.labels(*service.key).inc()
+    elif now is Phase.HELD:
         metrics.held.labels(*service.key).inc()
     elif now in (Phase.FAILED, Phase.ROLLING_BACK) and before is not Phase.ROLLING_BACK:
         metrics.failed.labels(*service.key).inc()

@@ -8,12 +8,13 @@ import contextlib
 from collections.abc import Awaitable
 from dataclasses import replace
 
-from seatrial.authz_operator import adoption, desired, state_machine, stored_schema
+from seatrial.authz_operator import adoption, desired, state_machine, stored_schema, traffic
 from seatrial.authz_operator.comparison import ProbeResult
 from seatrial.authz_operator.engines import datastore_engine
+from seatrial.authz_operator.engines.pods import with_files_from
 from seatrial.authz_operator.errors import BlockedError, RefusedError
 from seatrial.authz_operator.managed_service import ManagedService
-from seatrial.authz_operator.names import PODS_LABEL, baseline_name, scratch_name
+from seatrial.authz_operator.names import PODS_LABEL, baseline_name, renewal_name, scratch_name
 from seatrial.authz_operator.owned_objects import UNKNOWN_MANAGER, KindAndName
 from seatrial.authz_operator.planner import PlannerInput, plan_revision
 from seatrial.authz_operator.revision import ServiceRevision
@@ -58,11 +59,12 @@ class Repair:
         refs = list(filter(None, [status.serving, status.previous]))
         if status.rollout:
             self._needed.add(("Job", status.rollout.job))
-            refs += filter(None, [status.rollout.candidate])
+            refs += filter(None, [status.rollout.candidate, status.rollout.earlier])
         if status.datastore_of(status.serving).baseline or status.rollout_phase is Phase.MIGRATING:
             self._needed.add(("Secret", baseline_name(service.name)))
         service.revisions.keep_only(refs)
         secrets = {("Secret", name) for ref in refs for name in service.revisions.names(ref)}
+        secrets |= {("Secret", renewal_name(service.name, ref.renewal)) for ref in refs if ref.renewal}
         await service.objects.prune(self._needed | secrets)
 
     @property
@@ -96,8 +98,7 @@ class Repair:
         ):
             return
         serving, address = service.status.serving, service.status.address
-        deployment = serving.deployment if serving else None
-        wanted = desired.service(service.name, service.spec.engine, deployment, service.status.adopted)
+        wanted = desired.service(service.name, service.spec.engine, serving, service.status.adopted)
         # Clients keep an address long after they have looked it up.
         await self._ensure(wanted, serving is not None, {"clusterIP": address} if address else None)
 
@@ -105,14 +106,46 @@ class Repair:
         service, status = self._service, self._service.status
         is_serving = status.serving is not None and ref.revision == status.serving.revision
         revision = await self._revision(ref)
-        is_starting = not is_serving and status.rollout_phase is Phase.STARTING
+        if ref.renewal:
+            template = with_files_from(revision.template, renewal_name(service.name, ref.renewal))
+            revision = revision.replace(template=template)
+        # A rollback's candidate has served before, so it has nothing to prove.
+        rollout = status.rollout
+        is_candidate = rollout is not None and ref == rollout.candidate and not is_serving
+        phase = rollout.phase if rollout and is_candidate and not rollout.is_rollback else None
+        is_starting = phase is Phase.STARTING
         is_unconfirmed = is_starting and state_machine.confirms_migration(status)
         replicas = service.spec.replicas
-        if status.rollout and ref == status.rollout.candidate and not is_serving:
+        if is_candidate:
             replicas = self._candidate_replicas()
-        for wanted in desired.workload(revision, replicas, status.datastore_of(ref), is_unconfirmed):
+        live = service.objects.cached("Deployment", ref.deployment) if is_candidate else None
+        was_gated = live is not None and traffic.is_replaced_at_once(live)
+        is_exposed = was_gated or (is_candidate and traffic.is_exposed(revision.template, service.user_services()))
+        if is_exposed and status.rollout_phase is Phase.ROLLING_BACK:
+            # A user's Service would lead to it for as long as it drains.
+            replicas = 0
+        objects = desired.workload(revision, replicas, status.datastore_of(ref), is_unconfirmed)
+        if phase in (*_ON_TRIAL, Phase.HELD):
+            objects = await self._kept_from_clients(objects)
+        elif phase is Phase.SWITCHING and is_exposed:
+            objects = list(map(traffic.replaced_at_once, objects))
+        for wanted in objects:
             on_create = {"replicas": max(status.replicas, 1)} if wanted["kind"] == "Deployment" else None
             await self._ensure(wanted, is_serving, on_create)
+
+    async def _kept_from_clients(self, objects: list[Json]) -> list[Json]:
+        """Takes the objects of one workload that has not been compared."""
+        service, services = self._service, self._service.user_services()
+        deployment = next(wanted for wanted in objects if wanted["kind"] == "Deployment")
+        live = service.objects.cached("Deployment", deployment["metadata"]["name"])
+        if not traffic.needs_gate(deployment["spec"]["template"], services, live):
+            return objects
+        try:
+            return [traffic.gated(wanted, services) for wanted in objects]
+        except BlockedError:
+            if live and service.objects.owns(live):
+                await service.objects.delete("Deployment", live)
+            raise
 
     def _candidate_replicas(self) -> int | None:
         """The candidate must take all the load at the switch, and must have a pod to ask even if nothing serves."""
@@ -130,7 +163,8 @@ class Repair:
             for account in desired.migration_account(service.name, revision):
                 await self._ensure(account)
         elif phase in _ON_TRIAL and trial_deployment(service, candidate) != candidate.deployment:
-            await self._ensure(desired.scratch(revision))
+            for wanted in await self._kept_from_clients([desired.scratch(revision)]):
+                await self._ensure(wanted)
 
     async def _revision(self, ref: RevisionRef) -> ServiceRevision:
         service = self._service
@@ -162,7 +196,7 @@ async def _recover(service: ManagedService, ref: RevisionRef) -> None:
         await sources.download()
         datastore = status.datastore_of(ref)
         known = Inspection(migration=datastore.migration, head=datastore.migration)
-        inputs = PlannerInput(service.identity, sources, None, datastore, inspection=known)
+        inputs = PlannerInput(service.identity, sources, None, datastore, inspection=known, adopted=status.adopted)
         planned = await asyncio.to_thread(plan_revision, inputs)
         if ref.policy and planned.data.revision.has_datastore:
             # The pods come first, and the schema in a second step.

@@ -24,7 +24,9 @@ from seatrial.model.redaction import SecretWordRedactor
 
 REVISION_FORMAT = 1
 # Keys of the pods' Secret that the operator itself reads.
-TOKEN, CERTIFICATE, CA_BUNDLE = "token", "tls.crt", "ca.crt"
+TOKEN, CERTIFICATE, PRIVATE_KEY, CA_BUNDLE = "token", "tls.crt", "tls.key", "ca.crt"
+# Every key that an engine takes from its clients, with commas between them.
+CLIENT_KEYS = "keys"
 
 
 class Release(StoredModel):
@@ -55,6 +57,8 @@ class ServiceRevision(StoredModel):
     # Whole objects that the pods need beside them.
     companions: list[dict[str, Any]] = Field(default=[])
     server_name: str = ""
+    # The type, the ports and the annotations of the Service, where they are not the default.
+    service: dict[str, Any] = Field(default={})
     # What came from Secrets: keys of the pods' Secret, and the words `requests` and `schema`.
     secrets: list[str] = Field(default=[])
     # The rest is only for an engine with a datastore.

@@ -4,7 +4,7 @@ import base64
 
 from seatrial.authz_operator.desired import named
 from seatrial.authz_operator.errors import BlockedError
-from seatrial.authz_operator.names import baseline_name
+from seatrial.authz_operator.names import baseline_name, renewal_name
 from seatrial.authz_operator.owned_objects import OwnedObjects, not_owned
 from seatrial.authz_operator.revision import (
     RevisionData,
@@ -51,11 +51,19 @@ class RevisionStore:
             raise RevisionLostError(ref, record_secret)
         if (files := await self._intact(files_secret, read_revision(record).files)) is None:
             raise RevisionLostError(ref, files_secret)
-        return read_revision_data(record, files)
+        renewed = await self._intact(renewal_name(self._service, ref.renewal), ref.renewal) if ref.renewal else None
+        return read_revision_data(record, renewed or files)
 
     async def store(self, data: RevisionData) -> None:
         await self._store(data.revision.deployment, data.files)
         await self._store(record_name(self._service, data.digest), data.record)
+
+    async def store_renewal(self, ref: RevisionRef, files: Files) -> str:
+        """Returns the digest of `files`, or nothing if they are the revision's own."""
+        if (digest := files_digest(files)) == (await self.revision(ref)).files:
+            return ""
+        await self._store(renewal_name(self._service, digest), files)
+        return digest
 
     async def store_baseline(self, files: Files) -> str:
         """Replaces the answers from before a migration, and returns their digest."""

@@ -102,8 +102,20 @@ class DeclaredSources:
     @property
     def declared(self) -> str:
         """The digest must be the same in every release, or upgrading Seatrial would start a rollout."""
-        spec = self.spec.model_dump(by_alias=True, exclude_defaults=True, exclude=_NOT_OF_A_REVISION)
-        contents = {"/".join(key): content and content.digest for key, content in self.contents.items()}
+        return self._digest(_NOT_OF_A_REVISION, [])
+
+    @property
+    def lasting(self) -> str:
+        """This stays the same when only the requests change, or the certificate is renewed."""
+        spec = self.spec
+        requests = None if spec.decisions == spec.policy else _reference(spec.decisions)
+        certificate = SourceRef("Secret", spec.tls.secret) if spec.tls else None
+        return self._digest(_NOT_OF_A_REVISION | {"decisions"}, [requests, certificate])
+
+    def _digest(self, without_fields: set[str], without_sources: list[SourceRef | None]) -> str:
+        spec = self.spec.model_dump(by_alias=True, exclude_defaults=True, exclude=without_fields)
+        kept = {key: content for key, content in self.contents.items() if key not in without_sources}
+        contents = {"/".join(key): content and content.digest for key, content in kept.items()}
         return json_digest({"format": 1, "spec": spec, "sources": contents})
 
     def content(self, reference: SourceRef) -> SourceContent:

@@ -15,6 +15,8 @@ from seatrial.model.rules.authz import DECISION_FAILED
 
 # Clients reach the candidate, or did a moment ago.
 PAST_THE_GATE = (Phase.SWITCHING, Phase.WATCHING, Phase.DRAINING, Phase.ROLLING_BACK)
+# Nothing more happens until someone acts.
+STOPPED = (Phase.HELD, Phase.REFUSED, Phase.FAILED)
 
 
 def rollout_of(status: ServiceStatus) -> Rollout:
@@ -40,16 +42,18 @@ def follow(status: ServiceStatus, declared: str, retry: str, is_migrating: bool,
     """Returns the status after the current declaration has been applied to the rollout in progress."""
     rollout = status.rollout
     if rollout:
-        is_retried = rollout.retry != retry and rollout.phase in (Phase.FAILED, Phase.HELD, Phase.REFUSED)
-        if (rollout.declared == declared and not is_retried) or is_migrating:
+        is_retried = rollout.retry != retry and rollout.phase in STOPPED
+        is_going_back = rollout.is_rollback and rollout.phase not in STOPPED
+        if (rollout.declared == declared and not is_retried) or is_migrating or is_going_back:
             return status
         keeps_decisions = status.serving and not changes_decisions(status.previous, status.serving)
         if rollout.phase is Phase.WATCHING and keeps_decisions:
             # Requests and policy are applied a moment apart. The requests that guard it must not go first.
-            status = status.replace(serving=status.previous, previous=None)
+            status = status.replace(serving=status.previous, previous=rollout.earlier)
         elif rollout.phase in PAST_THE_GATE:
             return status
     if status.serving and status.serving.declared == declared:
+        status = status.replace(rolled_back=None)
         return status.replace(rollout=None, comparison=None) if rollout else status
     started = Rollout(phase=Phase.CHECKING, since=now, started=now, declared=declared, retry=retry)
     return status.replace(rollout=started, comparison=None)
@@ -114,6 +118,8 @@ def passing(status: ServiceStatus, migrations: Sequence[str]) -> ServiceStatus:
 
 def answered(status: ServiceStatus, head: str, now: datetime) -> ServiceStatus:
     """The candidate gave a real decision. After a migration, only that confirms the datastore's state."""
+    if rollout_of(status).is_rollback:
+        return enter(status, Phase.SWITCHING, now)
     if head and confirms_migration(status):
         status = status.replace(datastore=status.datastore.replace(migration=head, attempted=[]))
     return enter(status, Phase.COMPARING, now)
@@ -127,21 +133,29 @@ def compared(
     if admitted := gate.admission(comparison, promote):
         candidate = candidate_of(status).replace(admitted=admitted, decisions=decisions)
         return enter(status, Phase.SWITCHING, now, candidate=candidate)
-    has_differed = rollout.has_differed or bool(comparison.counts.keys() - {DECISION_FAILED.name})
+    has_differed = rollout.has_differed or bool(comparison.counts.keys() - {DECISION_FAILED.name, *gate.CLIENT_RULES})
     return enter(status, Phase.HELD, now, comparison.reason, comparison.message, has_differed=has_differed)
 
 
 def switched(status: ServiceStatus, stored_schema: str, restarts: int, now: datetime) -> ServiceStatus:
     candidate, old = candidate_of(status), status.serving
-    status = status.replace(serving=candidate.replace(stored_schema=stored_schema), previous=old)
+    serving, earlier = candidate.replace(stored_schema=stored_schema), status.previous
+    if rollout_of(status).is_rollback:
+        # What was left is nothing to go back to, so its pods end at once.
+        return status.replace(serving=serving, previous=None, rollout=None)
+    status = status.replace(serving=serving, previous=old)
     if changes_decisions(old, candidate):
         status = status.replace(datastore=status.datastore.replace(baseline=""))
     # With nothing to go back to, there is nothing to watch for.
     can_go_back = bool(old.policy or old.deployment != candidate.deployment) if old else status.adopted is not None
-    return enter(status, Phase.WATCHING, now, restarts=restarts) if can_go_back else finish(status)
+    return enter(status, Phase.WATCHING, now, restarts=restarts, earlier=earlier) if can_go_back else finish(status)
 
 
 def finish(status: ServiceStatus) -> ServiceStatus:
+    serving, previous, earlier = status.serving, status.previous, rollout_of(status).earlier
+    if serving and previous and not changes_decisions(previous, serving) and previous.service == serving.service:
+        # Only the requests changed, so a rollback must go further back to undo anything.
+        status = status.replace(previous=earlier)
     return status.replace(rollout=None)
 
 
@@ -150,7 +164,7 @@ def fail(status: ServiceStatus, reason: str, message: str, now: datetime) -> Ser
     if rollout.migration:
         message += f" Pods are restored, the datastore never: it stays as the migration {rollout.migration} left it."
     if rollout.phase is Phase.WATCHING:
-        status = status.replace(serving=status.previous, previous=None)
+        status = status.replace(serving=status.previous, previous=rollout.earlier)
     return enter(status, Phase.ROLLING_BACK if rollout.phase in PAST_THE_GATE else Phase.FAILED, now, reason, message)
 
 

@@ -85,6 +85,12 @@ class RevisionRef(StoredModel):
     """Why its decisions or its schema could not be confirmed."""
     datastore: Datastore | None = None
     """The state of its datastore, once a later revision names another."""
+    service: dict[str, Any] = {}
+    """The type, the ports and the annotations of the Service, where they are not the default."""
+    tls_secret: str = ""
+    """The Secret that its certificate came from."""
+    renewal: str = ""
+    """The digest of its files with a renewed certificate, if its pods use those."""
 
     @property
     def label(self) -> str:
@@ -108,6 +114,8 @@ class ComparisonStatus(StoredModel):
     intended: int = 0
     counts: dict[str, int] = {}
     differences: list[DifferenceStatus] = []
+    unreached: list[DifferenceStatus] = []
+    """Changed rules that no request reaches. They hold no rollout."""
 
 
 class Rollout(StoredModel):
@@ -126,6 +134,25 @@ class Rollout(StoredModel):
     """What the engine's program said about the datastore."""
     restarts: int = 0
     has_differed: bool = False
+    is_rollback: bool = False
+    """The candidate is the previous revision, and is not compared."""
+    earlier: RevisionRef | None = None
+    """What was the previous revision until the switch."""
+
+
+class RollbackRequest(StoredModel):
+    request: str
+    """The last value of the annotation seatrial.dev/rollback that was answered."""
+    refusal: str = ""
+
+
+class RolledBack(StoredModel):
+    left: RevisionRef
+    """The revision that is not rolled out again."""
+    declared: str
+    lasting: str
+    """The digest of what was declared, but for the requests and the certificate."""
+    retry: str = ""
 
 
 class Adopted(StoredModel):
@@ -163,6 +190,8 @@ class ServiceStatus(StoredModel):
     comparison: ComparisonStatus | None = None
     datastore: Datastore = Datastore()
     adopted: Adopted | None = None
+    rollback_request: RollbackRequest | None = None
+    rolled_back: RolledBack | None = None
     drift: list[Drift] = []
     """The latest repairs."""
     address: str = ""

@@ -4,10 +4,21 @@ No step waits: slow work runs as a background task, which requeues the service w
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from seatrial.authz_operator import adoption, desired, gate, migration, state_machine, stored_schema
+from seatrial.authz_operator import (
+    adoption,
+    desired,
+    gate,
+    lockouts,
+    migration,
+    rollback,
+    state_machine,
+    stored_schema,
+    traffic,
+)
 from seatrial.authz_operator.comparison import CandidateComparison, ComparisonResult, ProbeResult, RevisionClient
 from seatrial.authz_operator.errors import BlockedError, FailedError, RefusedError
 from seatrial.authz_operator.health import DeploymentHealth
@@ -23,7 +34,7 @@ _TRIES = 3
 # A change of a Service reaches each node's proxy within about a second.
 _PROXY_DELAY = 1.5
 _BETWEEN_CHECKS = 3
-_ASK_AGAIN = 15
+_BEFORE_ASKING_AGAIN = 3
 
 
 async def take_step(service: ManagedService) -> ServiceStatus:
@@ -64,13 +75,17 @@ async def _prepare(service: ManagedService, status: ServiceStatus) -> PlannedRev
     sources = await read_sources(service.context.client, service.namespace, service.spec)
     if sources.declared != rollout.declared:
         raise SeatrialError("a source changed while it was read")
+    rollback.check_allowed(status, sources.lasting)
     await sources.download()
     serving = await service.revisions.read(status.serving) if status.serving else None
-    adopted, datastore = None if serving else status.adopted, status.datastore_of(status.serving)
-    inputs = PlannerInput(service.identity, sources, serving, datastore, adopted is not None, rollout.inspection)
+    is_adopting, datastore = status.adopted is not None and not serving, status.datastore_of(status.serving)
+    inputs = PlannerInput(
+        service.identity, sources, serving, datastore, is_adopting, rollout.inspection, status.adopted
+    )
     planned = await asyncio.to_thread(plan_revision, inputs)
-    if adopted:
-        adoption.check_candidate(adopted, planned.data.revision)
+    rollback.check_allowed(status, sources.lasting, planned.ref)
+    if planned.ref.service:
+        await service.objects.dry_run(desired.service(service.name, service.spec.engine, planned.ref, status.adopted))
     for wanted in desired.workload(planned.data.revision, 1, datastore, is_unconfirmed=False):
         if wanted["kind"] == "Deployment":
             await service.objects.dry_run(wanted)
@@ -143,11 +158,27 @@ async def _compare(service: ManagedService) -> ServiceStatus:
         if is_late and not is_held and (status.serving or status.adopted):
             raise FailedError("CandidateFailed", f"It stopped: {health.waiting}.")
         return status
-    if status.serving and not service.health(status.serving.deployment).is_uniform and not is_late:
+    if status.serving and not service.health(status.serving.deployment).is_uniform and (is_held or not is_late):
         return status
+    state = _comparison_state(service, health)
+    if is_held and state != service.comparison_state:
+        service.step.cancel()
+
+    def run() -> Awaitable[ComparisonResult]:
+        service.comparison_state = state
+        return _run_comparison(service, status)
+
     key = ("compare", rollout.started, promote, status.adopted and str(status.adopted.spec["selector"]))
-    outcome = service.step.result(key, lambda: _run_comparison(service, status), max_age=_ASK_AGAIN)
+    outcome = service.step.result(key, run, max_age=math.inf)
     return state_machine.compared(status, *outcome, promote, service.now) if outcome else status
+
+
+def _comparison_state(service: ManagedService, candidate: DeploymentHealth) -> object:
+    """A held change is compared again only when this changes, since time alone mends nothing."""
+    serving = service.status.serving
+    baseline = serving and (bool(service.health(serving.deployment).ready), serving.renewal, serving.problem)
+    services = [one["spec"] for one in service.user_services()]
+    return candidate.restarts, baseline, services
 
 
 async def _run_comparison(service: ManagedService, status: ServiceStatus) -> ComparisonResult:
@@ -157,14 +188,24 @@ async def _run_comparison(service: ManagedService, status: ServiceStatus) -> Com
     if serving is None:
         comparison = CandidateComparison(client, candidate, None, None, has_differed)
         if status.adopted:
-            return await _compare_pods(
-                service, comparison, await adoption.baseline(service, status.adopted, client.data)
-            )
+            baseline = await adoption.baseline(service, status.adopted, client.data)
+            result = await _compare_pods(service, comparison, baseline)
+            return comparison.with_obstacles(result, await adoption.losses(service, status.adopted, baseline, client))
         return await comparison.alone(gate.FIRST_REVISION)
     baseline = await service.revision_client(serving)
     comparison = CandidateComparison(client, candidate, baseline.data, serving, has_differed)
+    result = await _compare_with_serving(service, comparison, serving, baseline)
+    # A user's Service of the same name is the one that was adopted.
+    services = [one for one in service.user_services() if one["metadata"]["name"] != service.name]
+    return comparison.with_obstacles(result, await lockouts.of_change(baseline, client, status.adopted, services))
+
+
+async def _compare_with_serving(
+    service: ManagedService, comparison: CandidateComparison, serving: RevisionRef, baseline: RevisionClient
+) -> ComparisonResult:
+    candidate = comparison.candidate_ref
     if not state_machine.changes_decisions(serving, candidate):
-        return await comparison.alone(gate.UNCHANGED)
+        return await _twice_if_unanswered(lambda: comparison.alone(gate.UNCHANGED))
     if serving.deployment != candidate.deployment:
         # A pod that drift brought in is no baseline.
         is_sound = service.health(serving.deployment).is_uniform
@@ -182,7 +223,16 @@ async def _compare_pods(
     if digest := service.status.datastore.baseline:
         files = await service.revisions.read_baseline(digest)
         recorded = RecordedAnswers.read(files) if files else RecordedAnswers({}, is_missing=True)
-    return await replace(comparison, recorded=recorded).against(baseline)
+    return await _twice_if_unanswered(lambda: replace(comparison, recorded=recorded).against(baseline))
+
+
+async def _twice_if_unanswered(run: Callable[[], Awaitable[ComparisonResult]]) -> ComparisonResult:
+    """A held change is not asked again, so one lost connection must not hold it."""
+    result = await run()
+    if result.comparison.reason in gate.UNANSWERED and len(result.comparison.counts) <= 1:
+        await asyncio.sleep(_BEFORE_ASKING_AGAIN)
+        return await run()
+    return result
 
 
 async def _switch(service: ManagedService) -> ServiceStatus:
@@ -190,10 +240,12 @@ async def _switch(service: ManagedService) -> ServiceStatus:
     status = service.status
     rollout, candidate = state_machine.rollout_of(status), state_machine.candidate_of(status)
     health, is_change = service.health(candidate.deployment), state_machine.changes_decisions(status.serving, candidate)
+    if _awaits_pods_without_gate(service, candidate, health):
+        return state_machine.wait(status, "Starting pods that every Service may lead to.")
     # Time may have passed since the comparison, if no operator ran.
-    if is_change and not (health.ready and health.is_uniform):
+    if is_change and (health.is_gated or not (health.ready and health.is_uniform)):
         raise FailedError("CandidateFailed", f"It was not ready at the switch: {health.failure or health.waiting}.")
-    wanted = desired.service(service.name, service.spec.engine, candidate.deployment, status.adopted)
+    wanted = desired.service(service.name, service.spec.engine, candidate, status.adopted)
     live = await service.objects.find("Service", service.name)
     if live and status.adopted and not status.serving and not service.objects.owns(live):
         if live["spec"].get("selector") != status.adopted.spec["selector"] or not service.spec.adopt:
@@ -204,6 +256,17 @@ async def _switch(service: ManagedService) -> ServiceStatus:
         await service.objects.ensure(wanted)
     stored = service.step.result(("switch", rollout.since), lambda: _take_effect(service, status.serving, candidate))
     return status if stored is None else state_machine.switched(status, stored, health.restarts, service.now)
+
+
+def _awaits_pods_without_gate(service: ManagedService, candidate: RevisionRef, health: DeploymentHealth) -> bool:
+    """The repair replaces the pods that were compared, if those were kept from users' Services."""
+    deployment = service.objects.cached("Deployment", candidate.deployment)
+    if not (deployment and traffic.is_replaced_at_once(deployment)) or health.failure:
+        return False
+    # The replacement begins only when an operator runs.
+    since = max(state_machine.rollout_of(service.status).since, service.first_seen)
+    is_done = health.is_complete and not health.is_gated
+    return not (is_done or service.has_passed(service.spec.rollout.start_timeout, since))
 
 
 async def _take_effect(service: ManagedService, old: RevisionRef | None, candidate: RevisionRef) -> str:

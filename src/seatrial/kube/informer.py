@@ -118,6 +118,10 @@ class Informer:
         names = sorted(self._groups.get((namespace, label), ()))
         return [orjson.loads(self._objects[namespace, name][2]) for name in names]
 
+    def in_namespace(self, namespace: str) -> list[Json]:
+        keys = sorted(key for key in self._objects if key[0] == namespace)
+        return [orjson.loads(self._objects[key][2]) for key in keys]
+
     def remember(self, data: Json) -> None:
         """Takes the server's reply to a write, so that the writer never reads what it has replaced."""
         if _version(data) > self._resource_version:

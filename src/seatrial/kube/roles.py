@@ -113,6 +113,7 @@ ROLES: dict[str, tuple[Grant, ...]] = {
     "rollback": _UPGRADING,
     "authz-fleet": (Grant(*_SERVICES, ("list",)),),
     "authz-promote": (Grant(*_SERVICES, ("get", "patch")),),
+    "authz-rollback": (Grant(*_SERVICES, ("get", "patch")),),
 }
 
 

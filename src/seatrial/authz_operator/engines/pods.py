@@ -1,5 +1,6 @@
 """What the pods of every engine have in common."""
 
+import copy
 import posixpath
 import re
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from seatrial.authz_operator.engines import ports_of
 from seatrial.authz_operator.errors import RefusedError
 from seatrial.authz_operator.names import PODS_LABEL, SERVICE_LABEL
-from seatrial.authz_operator.revision import CA_BUNDLE, CERTIFICATE, TOKEN
+from seatrial.authz_operator.revision import CA_BUNDLE, CERTIFICATE, PRIVATE_KEY, TOKEN
 from seatrial.authz_operator.sources import DeclaredSources, Files, SourceRef, copied_volumes, credentials
 from seatrial.authz_operator.spec import Pod, ServiceSpec, Volume
 from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY, SPREAD
@@ -54,7 +55,7 @@ class PodBuilder:
         self.files["salt"] = " ".join(["1", *salts]).encode()
         if spec.tls:
             self.add(CERTIFICATE, sources.value(spec.tls.secret, "tls.crt"), path=TLS_CERTIFICATE)
-            self.add("tls.key", sources.value(spec.tls.secret, "tls.key"), path=TLS_KEY, is_secret=True)
+            self.add(PRIVATE_KEY, sources.value(spec.tls.secret, "tls.key"), path=TLS_KEY, is_secret=True)
             self.add(CA_BUNDLE, sources.content(SourceRef("Secret", spec.tls.secret)).files.get("ca.crt", b""))
         if spec.token:
             self.add(TOKEN, sources.value(spec.token.secret, "token").strip(), is_secret=True)
@@ -192,6 +193,15 @@ def _check_mounts(pod: Pod) -> None:
         for own in _OWN_VOLUMES.values():
             if path.is_relative_to(own) or PurePosixPath(own).is_relative_to(path):
                 raise refusal(f"The mount at {mount.mount_path}", f"overlaps {own}, so it {BYPASSES_GATE}")
+
+
+def with_files_from(template: Json, secret: str) -> Json:
+    """Returns the same pods, with the revision's files from another Secret."""
+    changed = copy.deepcopy(template)
+    for volume in changed["spec"]["volumes"]:
+        if volume["name"] == "revision":
+            volume["secret"]["secretName"] = secret
+    return changed
 
 
 def from_secret(variable: str, secret: str, key: str) -> Json:

@@ -184,3 +184,44 @@ def promote(name: str, dry_run: bool, output: str, yes: bool, cluster: ClusterOp
         return int(bool(review.refusal))
 
     return run_async(work())
+
+
+@authz.command()
+@click.argument("name")
+@click.option("--dry-run", is_flag=True, help="Show the revision that it would go back to, and write nothing.")
+@click.option("--timeout", type=duration, default="5m", help="For the old pods to serve again. [default: 5m]")
+@output_option("text", "json")
+@click.option("--yes", "-y", is_flag=True, help="Go back unasked. It is needed without a terminal.")
+@cluster_options
+def rollback(name: str, dry_run: bool, timeout: float, output: str, yes: bool, cluster: ClusterOptions) -> int:
+    """Go back to the last good revision at once, with no comparison.
+
+    The service stays there while its spec declares the revision that it left.
+    """
+    from seatrial.authz_operator import rollback_request
+    from seatrial.cli.signals import run_async
+    from seatrial.kube.client import Client
+    from seatrial.kube.kubeconfig import resolve_target
+    from seatrial.output.escaping import in_log, terminal
+    from seatrial.output.json import dump
+
+    async def work() -> int:
+        async with Client(resolve_target(cluster)) as client:
+            review = await rollback_request.review(client, name)
+            for line in review.lines():
+                click.echo(in_log(terminal(line)), err=output != "text")
+            if not (review.refusal or dry_run or yes or has_terminal()):
+                review = replace(
+                    review, refusal="Nothing was changed, since there is no terminal to ask on. Add --yes."
+                )
+            if not (review.refusal or dry_run):
+                confirm(f"Go back in cluster {client.target.name}, with no comparison?", yes)
+                review = replace(review, refusal=await rollback_request.roll_back(client, review, timeout))
+        is_done = not (review.refusal or dry_run)
+        if output == "json":
+            click.echo(dump(review.to_json(is_done)), nl=False)
+        done = f"Rolled back. {rollback_request.STAYS}" if is_done else "Nothing was changed."
+        click.echo(terminal(review.refusal or done), err=True)
+        return int(bool(review.refusal))
+
+    return run_async(work())
