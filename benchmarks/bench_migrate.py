@@ -69,11 +69,17 @@ class Bench:
         return once
 
     def bare_loop(self, group):
-        """Sends requests that are bytes already over open connections, and parses no answer. It lists nothing.
+        """Its patch throws the field owners away, which spares the server more work than an empty patch does."""
+        return self._patch_all(group, [{}])
 
-        Its patch throws the field owners away, which spares the server more work than an empty patch does.
-        """
-        body = '{"metadata":{"managedFields":[{}]}}'
+    def bare_loop_with_owners(self, group):
+        """It moves the field owners to the new version, as a migration must. So the server has to track fields."""
+        entries = json.loads(self._original)["metadata"]["managedFields"]
+        return self._patch_all(group, [entry | {"apiVersion": f"{group}/v1"} for entry in entries])
+
+    def _patch_all(self, group, entries):
+        """Sends requests that are bytes already over open connections, and parses no answer. It lists nothing."""
+        body = json.dumps({"metadata": {"managedFields": entries}}, separators=(",", ":"))
         head = f"Host: test\r\nAuthorization: Bearer {self.site.tokens['admin']}\r\nContent-Type: {MERGE_PATCH}\r\n"
         # An answer this small has a Content-Length.
         head += f"Accept: {TABLE}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
@@ -181,10 +187,12 @@ class Bench:
 def small(targets):
     with running_site() as site:
         bench = Bench(site)
-        methods = (bench.bare_loop, bench.seatrial, bench.kubectl, bench.flux)
-        bare, ours, kubectl, flux = medians(ROUNDS, *map(bench.measured, methods))
+        methods = (bench.bare_loop, bench.bare_loop_with_owners, bench.seatrial, bench.kubectl, bench.flux)
+        bare, with_owners, ours, kubectl, flux = medians(ROUNDS, *map(bench.measured, methods))
     size = f"{SMALL:,} objects"
     targets.show(f"{size}, at most 1.2 times the bare loop", _ratio(ours, bare), ours <= 1.2 * bare)
+    print(f"        keeping the field owners alone costs: {_ratio(with_owners, bare)}")
+    print(f"        against the loop that keeps them: {_ratio(ours, with_owners)}")
     targets.show(f"{size}, kubectl takes twice as long", _ratio(kubectl, ours), kubectl >= 2 * ours)
     targets.show(f"{size}, flux takes five times as long", _ratio(flux, ours), flux >= 5 * ours)
 

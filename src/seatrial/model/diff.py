@@ -79,6 +79,9 @@ def _removed(before: Any, after: Any, path: FieldPath = ()) -> Iterator[FieldPat
 
 def _changed(before: Any, after: Any, path: FieldPath = ()) -> Iterator[FieldPath]:
     """Yields the outermost paths that both have, with another value."""
+    # This settles a whole subtree in C. Python's own comparison is not enough, since it takes 1 for true.
+    if isinstance(before, dict | list) and before == after and canonical(before) == canonical(after):
+        return
     if isinstance(before, dict) and isinstance(after, dict):
         for key, value in before.items():
             if key in after and (path or key not in _NOT_CONTENT):
