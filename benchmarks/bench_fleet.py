@@ -41,7 +41,7 @@ def main(targets, folder, stack):
     one, every = plan(["c0"]), plan(list(worlds))
     figures = f"{every.seconds:.1f} s against {one.seconds:.1f} s, {every.seconds / one.seconds:.2f} times"
     targets.show(f"{CLUSTERS} clusters take at most twice as long as one", figures, every.seconds <= 2 * one.seconds)
-    print(f"        memory: {every.megabytes:.0f} MB for {CLUSTERS}, three at once; {one.megabytes:.0f} MB for one")
+    print(f"        memory: {every.megabytes:.0f} MB for {CLUSTERS}; {one.megabytes:.0f} MB for one")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`plan`, `apply`, `rollback` and `status` for a fleet: their flags, and what they print."""
 
+import os
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,14 @@ parallel_option = click.option(
     metavar="N",
     default=_DEFAULT_PARALLEL,
     help=f"In a fleet, at most N clusters at once. [default: {_DEFAULT_PARALLEL}]",
+)
+# `plan` writes to no cluster, so only this machine bounds it. A rehearsal waits for its server half of the time.
+plan_parallel_option = click.option(
+    "--parallel",
+    type=click.IntRange(1, 32),
+    metavar="N",
+    default=lambda: min(3 * (os.cpu_count() or 1), 8),
+    help="In a fleet, at most N clusters at once. [default: 3 for each core, and at most 8]",
 )
 
 

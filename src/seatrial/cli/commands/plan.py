@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from seatrial.cli.fleet import parallel_option, plan_fleet
+from seatrial.cli.fleet import plan_fleet, plan_parallel_option
 from seatrial.cli.options import FILE, cluster_options
 from seatrial.cli.release_option import release_name_option
 from seatrial.cli.reporting import Reporting, reporting_options
@@ -20,7 +20,7 @@ from seatrial.model.progress import Progress
 @click.option("--conversion-webhook", metavar="URL", help="In the sandbox, convert through this webhook.")
 @click.option("--conversion-webhook-ca", type=FILE, metavar="FILE", help="The authority of its certificate.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before an operator is started.")
-@parallel_option
+@plan_parallel_option
 @cluster_options
 @reporting_options
 def plan(
