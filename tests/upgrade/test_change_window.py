@@ -12,6 +12,8 @@ import pytest
 from tests.support.command import SEATRIAL, in_process
 from tests.support.crds import write
 from tests.support.deployments import deployment
+from tests.support.faults import Proxy, status
+from tests.support.forked import Forked
 from tests.support.roles import user_with_role
 from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, errors, rules, succeeded
 from tests.support.waiting import eventually
@@ -107,6 +109,26 @@ def test_a_check_that_hangs_rolls_back_and_the_next_record_tells_of_it(world):
     assert {one["name"]: one["late"] for one in written} == {
         f"shop/{name}": name == "latecomer" for name in ("w1", "w2", "w3", "latecomer")
     }
+
+
+def test_a_run_that_is_killed_just_after_a_failure_still_rolls_back(world):
+    with_check(world.install(sizes=[1, 2])).planned()
+    (world.folder / "do-wave-1").write_text("rm do-wave-1; exit 1")
+    before, journal = world.state(), world.record / "journal.jsonl"
+
+    def kill_after_the_failure(_):
+        if not (journal.exists() and '"halted"' in journal.read_text()):
+            return None
+        process.kill()
+        return status(503)
+
+    proxy = Proxy(world.server, kill_after_the_failure)
+    process = Forked(*world.arguments("apply", f"--kubeconfig={proxy.kubeconfig}"))
+    assert process.run()[0] == -9
+    assert "To finish the rollback" in in_process("status", world.record).stdout
+
+    assert (rules(world.run("apply")), world.state()) == ({"upgrade-rolled-back"}, before)
+    assert stages(world) == ["before", "wave-1"]
 
 
 def test_status_says_where_a_run_stands_and_its_command_goes_on(world):

@@ -110,7 +110,7 @@ class Execution:
                 self._open(digest_of(content))
             else:
                 Record.require_unused(self.folder)
-            if self.record and self.record.status is not RunStatus.PARTLY_APPLIED:
+            if self.record and (self.record.status is not RunStatus.PARTLY_APPLIED or self.record.owes_rollback):
                 await preflight.require_cluster(self.client, plan)
                 await self._repeat_finished_run(self.record)
                 return
@@ -140,7 +140,7 @@ class Execution:
                 try:
                     await run_apply(run)
                 except UpgradeStoppedError as error:
-                    self._record_stop(run, error)
+                    self._record_stop(run, error, rollsBack=True)
                     self.progress.note(f"{error} Rolling back.")
                     await run_rollback(run, "automatic")
                     self.findings.append(ROLLED_BACK.finding("The upgrade failed, and was rolled back."))
@@ -224,7 +224,7 @@ class Execution:
         if record.status is RunStatus.APPLIED:
             stop_on(await unexpected_crds(self.client, record.plan, record.journal))
             return
-        if record.status is RunStatus.PARTLY_ROLLED_BACK and not self.is_dry_run:
+        if record.status is not RunStatus.ROLLED_BACK and not self.is_dry_run:
             await self._undo(record)
         self.findings.append(ROLLED_BACK.finding(f"The run in {self.folder} was rolled back."))
 
@@ -238,8 +238,9 @@ class Execution:
                 findings += self._check_manual_stop(hop)
         await self._refuse_on(plan, findings)
         await self.confirm(f"Roll {plan.name} back in cluster {self.client.target.name}?")
+        reason = "automatic" if record.owes_rollback else "asked for"
         async with self._running(plan, [PinnedInputs() for _ in plan.hops], {}, {}) as run:
-            await run_rollback(run, "asked for")
+            await run_rollback(run, reason)
 
     async def _check_before_apply(self, plan: Plan, pinned: Sequence[PinnedInputs], scratch: Path) -> None:
         await preflight.require_cluster(self.client, plan)
@@ -353,9 +354,9 @@ class Execution:
                         self.findings += run.warnings
                     run.journal_warnings()
 
-    def _record_stop(self, run: Run, error: UpgradeStoppedError) -> None:
+    def _record_stop(self, run: Run, error: UpgradeStoppedError, **details: bool) -> None:
         self.findings += error.findings
-        run.journal.add("halted", findings=records.for_journal(error.findings), **run.object_log.seal())
+        run.journal.add("halted", findings=records.for_journal(error.findings), **details, **run.object_log.seal())
 
     @contextlib.contextmanager
     def _collecting_findings(self) -> Iterator[None]:

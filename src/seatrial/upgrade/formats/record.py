@@ -113,6 +113,12 @@ class Record:
         return RunStatus.APPLIED if journal.find("applied") else RunStatus.PARTLY_APPLIED
 
     @property
+    def owes_rollback(self) -> bool:
+        """A step has failed, and the run was killed before its rollback began or was refused."""
+        turns = [one for one in self.journal.events if one["event"] in ("halted", "rollback", "rolled-back")]
+        return bool(turns and turns[-1].get("rollsBack"))
+
+    @property
     def approved_at(self) -> datetime | None:
         """Returns when the first run judged the signatures. One that expires later does not stop a resumed run."""
         first = next(iter(self.journal.events), None)

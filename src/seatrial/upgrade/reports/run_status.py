@@ -116,10 +116,10 @@ class RunState:
         if status is RunStatus.PARTLY_APPLIED and (self.record.folder / records.FLEET).exists():
             fleet = str(self.record.folder.absolute().parent.parent)
             return [NextCommand("It is part of a fleet, so see", ["seatrial", "status", fleet])]
+        if status is RunStatus.PARTLY_ROLLED_BACK or self.record.owes_rollback:
+            return [NextCommand("To finish the rollback", undo)]
         if status is RunStatus.PARTLY_APPLIED:
             return [NextCommand("To go on", self._apply_command(runs)), NextCommand("To go back", undo)]
-        if status is RunStatus.PARTLY_ROLLED_BACK:
-            return [NextCommand("To finish the rollback", undo)]
         evidence = NextCommand("For the evidence", ["seatrial", "report", folder])
         return [evidence, NextCommand("To go back", undo)] if status is RunStatus.APPLIED else [evidence]
 
