@@ -11,6 +11,7 @@ from tests.support.argo_cd import IN_CLUSTER, argo_object, running_argo_cd
 from tests.support.cluster import path_of
 from tests.support.crds import INTEGER, crd, obj, simple_crd, version
 from tests.support.deployments import DEPLOYMENTS, deployment
+from tests.support.inventory import installer_of
 from tests.support.rendering import compared, deleted, name_of
 from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, World, errors, succeeded
 from tests.support.waiting import eventually
@@ -271,6 +272,8 @@ def test_apply_refuses_until_argo_cd_and_its_parents_are_suspended_and_then_wait
     spoke = spec_of(argo, {"path": "operator"}, destination={"name": "spoke"}) | {"syncPolicy": healing}
     spoke = argo_object("Application", "spoke", spoke)
     argo.server.apply(spoke | {"status": {"resources": argo.applications()["widgets"]["status"]["resources"]}})
+
+    assert installer_of(argo.server, world.name) == ("Argo CD", "argocd/widgets")
 
     world.fill([1, 2]).describe(world.crd({NEW: REPLICATED}), deployment("operator", "2"))
     changes = world.planned().json()["git"]

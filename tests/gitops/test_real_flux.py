@@ -11,6 +11,7 @@ from tests.support.cluster import path_of
 from tests.support.deployments import DEPLOYMENTS, deployment
 from tests.support.flux import KUSTOMIZATIONS, running_flux
 from tests.support.gitops import GitOverHttp, Repository, source
+from tests.support.inventory import installer_of
 from tests.support.upgrades import NEW, OLD, REPLICATED, SIZED, World, errors, succeeded
 from tests.support.waiting import eventually
 from tests.support.web import serving
@@ -103,6 +104,8 @@ def test_apply_refuses_until_flux_is_suspended_and_then_waits_for_it(flux, serve
     flux.reconcile(KUSTOMIZATIONS, "operator")
     eventually(lambda: image() == "local/widgets:1")
     assert reverters.MANAGER in {entry["manager"] for entry in operator()["metadata"]["managedFields"]}
+
+    assert installer_of(flux.server, world.name) == ("Flux", "system/operator")
 
     world.fill([1, 2]).describe(world.crd({NEW: REPLICATED}), deployment("operator", "2")).planned()
     refused = world.run("apply")
