@@ -1,4 +1,4 @@
-"""Runs `authz compare` on the examples."""
+"""Runs `authz compare` and `authz check`."""
 
 import json
 from pathlib import Path
@@ -31,3 +31,20 @@ def tokens(token):
 def found(result):
     """Each finding's rule and line."""
     return [(finding["rule"], finding.get("location", {}).get("line")) for finding in result.json()["findings"]]
+
+
+def check(engine, *flags, **options):
+    return seatrial("authz", "check", f"--engine={engine}", "-o", "json", *flags, **options)
+
+
+def places(result):
+    """Each finding's rule, file and line."""
+    assert result.stdout, result.stderr
+    located = ((finding["rule"], finding.get("location")) for finding in result.json()["findings"])
+    return [(rule, place and f"{place['file']}:{place['line']}") for rule, place in located]
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)

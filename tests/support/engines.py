@@ -65,6 +65,7 @@ def _running(command, files, health):
     with private_folder() as folder, ProcessGroup() as group:
         (folder / "policy").mkdir()
         for name, text in files.items():
+            (folder / "policy" / name).parent.mkdir(exist_ok=True)
             (folder / "policy" / name).write_text(text)
         log = folder / "log"
         process = group.start(command, cwd=folder, log=log, env={"CERBOS_NO_TELEMETRY": "1", "HOME": str(folder)})

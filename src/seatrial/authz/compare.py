@@ -132,6 +132,9 @@ class _ComparisonRun:
             result.baseline_answers += not old.error
             result.baseline_allows += old.allows
             result.candidate_answers += not new.error
+            # The engines' modules share the usual answers, so nearly every request ends here.
+            if old is new and not old.error and request.expect is ABSENT:
+                continue
             if (rule := classify(old, new)) is rules.DECISION_FAILED:
                 if not _is_obsolete(request, old, new):
                     self._keep(DecisionDifference(rule, request, old, new))

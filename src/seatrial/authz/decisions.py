@@ -2,24 +2,29 @@
 
 import hashlib
 import json
-import re
 from typing import Any, NamedTuple
 
 import orjson
 
+from seatrial.model import limits
 from seatrial.model.document import Json, Location, digest_of
 
 # No JSON value: a decision that OPA leaves undefined, or the `expect` of a request that has none.
 ABSENT: Any = object()
 
 # orjson would round an integer of more than 64 bits, and so ask another question or miss a difference.
-_HAS_LONG_NUMBER = re.compile(rb"[0-9]{19}").search
+_LONG_NUMBER, _DIGITS_TO_ZERO = b"0" * 19, bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def parse_json(content: bytes) -> Any:
     """Raises ValueError for anything but JSON."""
     data = orjson.loads(content)
-    return json.loads(content) if _HAS_LONG_NUMBER(content) else data
+    return json.loads(content) if _LONG_NUMBER in content.translate(_DIGITS_TO_ZERO) else data
+
+
+def is_too_deep(data: Any, content: bytes) -> bool:
+    """`content` is the text of `data`. Counting its brackets spares nearly every walk."""
+    return content.count(b"{") + content.count(b"[") > limits.NESTING and limits.is_deeper(data, limits.NESTING)
 
 
 def exact_json(value: Any) -> bytes:

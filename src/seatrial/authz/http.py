@@ -11,9 +11,8 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from yarl import URL
 
-from seatrial.authz.decisions import DecisionResult, exact_json, parse_json
+from seatrial.authz.decisions import DecisionResult, exact_json, is_too_deep, parse_json
 from seatrial.authz.engine import Endpoint
-from seatrial.model import limits
 from seatrial.model.addresses import is_loopback, redact_url
 from seatrial.model.document import Json, as_dict
 from seatrial.model.errors import SeatrialError
@@ -83,7 +82,7 @@ class JsonClient:
             # Only the headline: the details of an error quote the policy and the input.
             message = as_dict(data).get("message")
             raise CallError(f"HTTP {status}" + (f": {message.strip()}" if isinstance(message, str) else ""), status)
-        if not isinstance(data, dict) or (len(reply) > 2 * limits.NESTING and limits.is_deeper(data, limits.NESTING)):
+        if not isinstance(data, dict) or is_too_deep(data, reply):
             raise CallError("the answer is not a decision in JSON", status)
         return data
 

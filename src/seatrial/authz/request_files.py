@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from seatrial.authz.decisions import parse_json
+from seatrial.authz.decisions import is_too_deep, parse_json
 from seatrial.model import limits
 from seatrial.model.document import Origin
 from seatrial.model.errors import InputError, LimitError, SeatrialError
@@ -86,13 +86,14 @@ class RequestFile:
         return False
 
     def _decoded(self, line: str, number: int) -> Any:
+        content = line.encode()
         try:
-            data = parse_json(line.encode())
+            data = parse_json(content)
         except RecursionError:
             raise LimitError(self.name, number, limits.TOO_DEEP) from None
         except json.JSONDecodeError as error:
             raise InputError(self.name, number, f"not one JSON value: {error.msg} at column {error.colno}") from None
-        if len(line) > 2 * limits.NESTING and limits.is_deeper(data, limits.NESTING):
+        if len(line) > 2 * limits.NESTING and is_too_deep(data, content):
             raise LimitError(self.name, number, limits.TOO_DEEP)
         return data
 

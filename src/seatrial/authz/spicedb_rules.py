@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import grpc
 from authzed.api import v1
+from authzed.api.v1.debug_pb2 import CheckDebugTrace
 
 from seatrial.authz import spicedb
 from seatrial.authz.coverage import PolicyRule, RunningPolicy
@@ -25,8 +26,8 @@ _TOKEN = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.
 # From the loosest to the tightest.
 _OPERATORS = ("-", "&", "+")
 _HOLDS = (
-    v1.CheckDebugTrace.PERMISSIONSHIP_HAS_PERMISSION,
-    v1.CheckDebugTrace.PERMISSIONSHIP_CONDITIONAL_PERMISSION,
+    CheckDebugTrace.PERMISSIONSHIP_HAS_PERMISSION,
+    CheckDebugTrace.PERMISSIONSHIP_CONDITIONAL_PERMISSION,
 )
 _REQUEST_FAULTS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
 
@@ -196,7 +197,7 @@ class _SpiceDbTracer:
             for rule in self._named.get(f"{step.resource.object_type}#{step.permission}", ()):
                 if not rule.part or any(self._is_operand(rule.part, step.resource, one) for one in holding):
                     yield rule
-            if step.result == v1.CheckDebugTrace.PERMISSIONSHIP_CONDITIONAL_PERMISSION:
+            if step.result == CheckDebugTrace.PERMISSIONSHIP_CONDITIONAL_PERMISSION:
                 # The trace names no caveat where it combines several.
                 allowed = self._subject_words(step.resource.object_type, step.permission)
                 named = step.caveat_evaluation_info.caveat_name

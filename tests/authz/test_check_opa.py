@@ -1,0 +1,203 @@
+"""`authz check` on real OPAs."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import node_engines
+from tests.support.authz import EXAMPLES, check, lines, places, write
+from tests.support.waiting import eventually
+
+OLD = """package shop
+
+import data.lib
+
+default allow := false
+
+allow if input.role == "admin"
+
+allow if {
+	some role in input.roles
+	lib.is_clerk(role)
+}
+
+allow if input.role == "intern"
+
+allow if input.user in data.owners
+
+limit := 10 if input.gold
+else := 1
+
+deny contains "closed" if input.hour > 18
+
+legacy if input.old
+"""
+# The rules for admins and clerks only move, and change their layout and their variable.
+NEW = """package shop
+import data.lib as helpers
+
+# Clerks first.
+allow if { some r in input.roles; helpers.is_clerk(r) }
+allow if {
+	input.role ==
+		"admin" # always
+}
+allow if input.role == "guest"
+allow if input.role == "backdoor"
+allow if { input.user in data.owners; not input.suspended }
+default allow = false
+
+limit := 10 if input.gold
+else := 2 if input.silver
+else := 1
+
+deny contains "shut" if input.hour > 18
+"""
+LIB = 'package lib\nis_clerk(role) if role == "clerk"\n'
+TESTS = """package shop_test
+import data.shop
+
+as_role(name) := {"role": name}
+lets_in(name) if shop.allow with input as as_role(name)
+
+test_admin if lets_in("admin")
+test_guest if %s lets_in("guest")
+test_owner if {
+	shop.allow with input.user as "ann"
+		with data.owners as ["ann"]
+}
+test_hours if {
+	every hour in [19, 20] { shop.deny["%s"] with input as {"hour": hour} }
+}
+test_limit if shop.limit == 1 with input as {}
+test_function if data.lib.is_clerk("clerk")
+todo_test_later if false
+"""
+
+
+def opa_check(folder, *flags, **options):
+    path = os.pathsep.join([str(node_engines.opa("1.17.0").parent), os.environ["PATH"]])
+    return check("opa", *flags, cwd=folder, env={"PATH": path} | options.pop("env", {}), **options)
+
+
+def test_a_pull_request_shows_who_gains_and_loses_and_which_rules_no_test_reaches(tmp_path):
+    intern = 'test_intern if lets_in("intern")\n'
+    write(
+        tmp_path / "policy", {"shop.rego": OLD, "lib.rego": LIB, "shop_test.rego": TESTS % ("not", "closed") + intern}
+    )
+    for command in ("init -q -b main", "add .", "-c user.name=t -c user.email=t@example.com commit -qm policy"):
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
+    (tmp_path / "policy/lib.rego").unlink()
+    failing = 'test_stranger if lets_in("stranger")\n'
+    write(tmp_path / "policy", {"shop.rego": NEW, "a/b.rego": LIB, "shop_test.rego": TESTS % ("", "shut") + failing})
+    (tmp_path / "seatrial.yaml").write_text(
+        "apiVersion: seatrial.dev/v1\nkind: Settings\nseverities: {access-narrowed: info}\n"
+    )
+    result = opa_check(tmp_path, "--baseline=git:main:policy", "--candidate=policy", "--write=text=report.txt")
+    assert (result.returncode, result.json()["title"]) == (1, "git:main:policy → policy, on opa 1.17.0")
+    assert places(result) == [
+        # Deleting its test does not hide that interns lose access, and neither do the pull request's own settings.
+        ("access-narrowed", "git:main:policy/shop_test.rego:19"),
+        ("expectation-unmet", "policy/shop_test.rego:19"),
+        ("policy-rule-unreached", "policy/shop.rego:11"),
+        ("policy-rule-unreached", "policy/shop.rego:16"),
+        ("policy-rule-unreached", "git:main:policy/shop.rego:23"),
+        ("settings-changed", "seatrial.yaml:1"),
+    ]
+    assert result.json()["findings"][0]["severity"] == "error"
+    assert [(one["change"], one["request"]["input"]) for one in result.json()["intended"]] == [
+        ("access-widened", {"role": "guest"}),
+        *[("decision-changed", one["request"]["input"]) for one in result.json()["intended"][1:3]],
+    ]
+    assert result.json()["coverage"]["passedOver"] == {"testsOfNoDecision": 1, "skippedTests": 1}
+    assert 'Gains access: shop/allow for {"role":"guest"}' in (tmp_path / "report.txt").read_text()
+
+
+def test_a_move_a_comment_and_a_new_layout_pass_even_across_versions(tmp_path):
+    moved = "# Now in two files.\n" + OLD.replace("legacy if input.old\n", "").replace(
+        " if input.role", " if\n\tinput.role"
+    )
+    write(tmp_path / "old", {"shop.rego": OLD, "lib.rego": LIB})
+    write(
+        tmp_path / "new", {"shop.rego": moved, "lib.rego": LIB, "x/y.rego": "package shop\r\nlegacy if { input.old }"}
+    )
+    request = lines({"path": "shop/allow", "input": {"role": "admin"}})
+    flags = ["--baseline=old", "--candidate=new", "--requests=-", "--fail-on=info"]
+    result = opa_check(tmp_path, *flags, f"--baseline-program={node_engines.opa('1.9.0')}", stdin=request)
+    assert (result.returncode, places(result)) == (0, [])
+
+
+def test_a_new_version_that_widens_access_is_caught():
+    node_engines.opa("1.9.0")
+    result = opa_check(EXAMPLES / "opa", "--baseline=policy", "--baseline-version=1.9.0", "--requests=requests")
+    assert (result.returncode, places(result)) == (1, [("access-widened", "requests/requests.jsonl:4")])
+    assert result.json()["title"] == "policy, on opa 1.9.0 → 1.17.0"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a/b.rego": "package a\n\nallow if missing(1)\n"}, "new/a/b.rego:3: rego_type_error: undefined function"),
+        ({"b.rego": "package a\nallow { true }\n"}, "new/b.rego:2: rego_parse_error: `if` keyword is required"),
+    ],
+)
+def test_a_policy_that_does_not_compile_is_an_error_with_its_place(tmp_path, files, message):
+    write(tmp_path / "old", {"lib.rego": LIB})
+    write(tmp_path / "new", files)
+    result = opa_check(tmp_path, "--baseline=old", "--candidate=new")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_a_policy_reaches_no_network_no_variable_and_no_file(tmp_path):
+    (tmp_path / "private.json").write_text('{"type": "string"}')
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        policy = f"""package spy
+allow := true
+sent := http.send({{"method": "GET", "url": "{url}", "raise_error": false, "timeout": "2s"}}).error.message
+found := object.get(opa.runtime().env, "PRIVATE", "nothing")
+read := json.match_schema({{}}, {{"$ref": "file://{tmp_path}/private.json"}})
+"""
+        tests = 'package spy\ntest_sent if sent != "" with input as {}\n'
+        write(tmp_path / "policy", {"spy.rego": policy, "spy_test.rego": tests})
+        requests = lines(
+            {"path": "spy/allow"}, *({"path": f"spy/{name}", "expect": 0} for name in ("sent", "found", "read"))
+        )
+        flags = ["--baseline=policy", "--candidate=policy", "--requests=-"]
+        findings = opa_check(tmp_path, *flags, stdin=requests, env={"PRIVATE": "hunter2"}).json()["findings"]
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    sent, found, read = (one["candidate"] for one in findings if one["rule"] == "expectation-unmet")
+    assert "operation not permitted" in sent["decision"]
+    assert (found, read) == ({"decision": "nothing"}, {"undefined": True})
+    assert [one["location"]["line"] for one in findings if one["rule"] == "comparison-incomplete"] == [3, 4]
+    (tmp_path / "policy/data.json").symlink_to(tmp_path / "private.json")
+    assert "policy/data.json: the link leads out of the policy" in opa_check(tmp_path, *flags[:2]).stderr
+
+
+def test_the_engines_end_when_seatrial_is_killed(tmp_path):
+    def engines():
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        return [pid for pid in children if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(os.fsencode(program))]
+
+    def is_running(pid):
+        try:
+            return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+        except OSError:
+            return False
+
+    program = node_engines.opa("1.17.0").resolve()
+    sides = [f"--{side}{flag}" for side in ("baseline", "candidate") for flag in ("=policy", f"-program={program}")]
+    command = [sys.executable, "-m", "seatrial", "authz", "check", "--engine=opa", *sides, "--requests=-", "--no-tests"]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, cwd=EXAMPLES / "opa", env=env, stdin=subprocess.PIPE) as process:
+        pids = eventually(lambda: len(found := engines()) == 2 and found, "both engines")
+        process.send_signal(signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, pids)), "the engines' end")
