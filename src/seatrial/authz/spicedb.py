@@ -40,11 +40,11 @@ _PARTS = ("Type", "Id")
 CONCURRENCY, _BATCH = 4, 500
 _UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _IS_UNKNOWN_NAME = re.compile(r"(object definition|relation/permission) `[^`]*` not found").search
-_ANSWERS = {
+_PLAIN = {
     v1.CheckPermissionResponse.PERMISSIONSHIP_HAS_PERMISSION: DecisionResult(True, allows=True),
     v1.CheckPermissionResponse.PERMISSIONSHIP_NO_PERMISSION: DecisionResult(False),
-    v1.CheckPermissionResponse.PERMISSIONSHIP_CONDITIONAL_PERMISSION: DecisionResult(CONDITIONAL),
 }
+_ANSWERS = _PLAIN | {v1.CheckPermissionResponse.PERMISSIONSHIP_CONDITIONAL_PERMISSION: DecisionResult(CONDITIONAL)}
 _MISSING = DecisionResult(error="the answer has no decision for this check")
 
 
@@ -115,9 +115,9 @@ class SpiceDbClient:
     async def _ask(self, batch: Sequence[DecisionRequest]) -> list[DecisionResult]:
         if not self._has_bulk:
             return [await self._ask_one(request) for request in batch]
+        call = v1.CheckBulkPermissionsRequest(consistency=self.snapshot.consistency)
+        items = [fill_check(call.items.add(), request) for request in batch]
         try:
-            items = [v1.CheckBulkPermissionsRequestItem(**check_fields(request)) for request in batch]
-            call = v1.CheckBulkPermissionsRequest(consistency=self.snapshot.consistency, items=items)
             reply = await self.permissions.CheckBulkPermissions(call, **self.options)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
@@ -128,12 +128,15 @@ class SpiceDbClient:
                 return await self._ask(batch[:half]) + await self._ask(batch[half:])
             return [failure(error)] * len(batch)
         self.snapshot.token = self.snapshot.token or reply.checked_at.token
+        pairs = list(reply.pairs)
+        if [pair.request for pair in pairs] == items:
+            return [_PLAIN.get(pair.item.permissionship) or _of_pair(pair) for pair in pairs]
         # Not every release keeps the order.
-        answers = {_identity(pair.request): _of_pair(pair) for pair in reply.pairs}
+        answers = {_identity(pair.request): _of_pair(pair) for pair in pairs}
         return [answers.get(_identity(item), _MISSING) for item in items]
 
     async def _ask_one(self, request: DecisionRequest) -> DecisionResult:
-        call = v1.CheckPermissionRequest(consistency=self.snapshot.consistency, **check_fields(request))
+        call = fill_check(v1.CheckPermissionRequest(consistency=self.snapshot.consistency), request)
         try:
             reply = await self.permissions.CheckPermission(call, **self.options)
         except grpc.aio.AioRpcError as error:
@@ -142,22 +145,18 @@ class SpiceDbClient:
         return _decision(reply)
 
 
-def check_fields(request: DecisionRequest) -> dict[str, Any]:
-    body = request.body
-    subject, _, relation = body["subject"].partition("#")
-    fields = {
-        "resource": _reference(body["resource"]),
-        "permission": body["permission"],
-        "subject": v1.SubjectReference(object=_reference(subject), optional_relation=relation),
-    }
+def fill_check(check: Any, request: DecisionRequest) -> Any:
+    """Takes an empty check, or an item of a bulk call. Setting fields is four times faster than making messages."""
+    body, resource, subject = request.body, check.resource, check.subject.object
+    resource.object_type, _, resource.object_id = body["resource"].partition(":")
+    check.permission = body["permission"]
+    name, _, relation = body["subject"].partition("#")
+    subject.object_type, _, subject.object_id = name.partition(":")
+    if relation:
+        check.subject.optional_relation = relation
     if "context" in body:
-        fields["context"] = body["context"]
-    return fields
-
-
-def _reference(text: str) -> Any:
-    kind, _, name = text.partition(":")
-    return v1.ObjectReference(object_type=kind, object_id=name)
+        check.context.update(body["context"])
+    return check
 
 
 def _identity(item: Any) -> bytes:
@@ -187,6 +186,8 @@ def failure(error: Any) -> DecisionResult:
 
 def _read_record(record: RequestRecord) -> Iterator[RequestEntry]:
     data = record.data
+    if isinstance(data, dict) and len(data) == 1 and isinstance(data.get("check"), str):
+        data = data["check"]
     if isinstance(data, str):
         yield DecisionRequest(_parse_check(data, record), record.file, record.line)
     elif not isinstance(data, dict):

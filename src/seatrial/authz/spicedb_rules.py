@@ -173,9 +173,8 @@ class _SpiceDbTracer:
             client = (
                 self._service.client_for(request) if isinstance(self._service, ValidationDatastores) else self._service
             )
-            call = v1.CheckPermissionRequest(
-                consistency=client.snapshot.consistency, with_tracing=True, **spicedb.check_fields(request)
-            )
+            call = v1.CheckPermissionRequest(consistency=client.snapshot.consistency, with_tracing=True)
+            spicedb.fill_check(call, request)
             try:
                 reply = await client.permissions.CheckPermission(call, **client.options)
             except grpc.aio.AioRpcError as error:

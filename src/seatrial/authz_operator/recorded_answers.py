@@ -99,5 +99,5 @@ class RecordedAnswers:
         return (
             f"{pluralize(len(changed), 'request')} had another answer before the migration.{doubt} The datastore is "
             "already migrated, so the serving pods may give the new answers too. Correct the relationships and "
-            "promote, or restore a backup and declare the serving version."
+            "promote, or restore a backup into another database and declare it with the serving version."
         )
