@@ -79,6 +79,22 @@ def test_both_sides_read_one_snapshot_while_relationships_change(servers):
     assert asyncio.run(answers()) == [False, False, True]
 
 
+def test_a_replay_ignores_later_writes_and_says_when_its_snapshot_is_gone(servers):
+    server = servers[0]
+    requests = list(spicedb.read(in_memory({"r.jsonl": b'"document:later#view@user:member"'})[0]))
+
+    async def replays():
+        async with connect(server) as first, connect(server) as second:
+            mark = await spicedb_schema.SpiceDbDatastore(first).mark(requests[0])
+            server.relate("document:later#reader@user:member")
+            return [await spicedb_schema.SpiceDbDatastore(second).replay(one, requests) for one in (mark, "lost")]
+
+    assert [(one.answered[0][1].value, one.is_exact) for one in asyncio.run(replays())] == [
+        (False, True),
+        (True, False),
+    ]
+
+
 def test_a_scratch_copy_has_every_relationship_and_none_from_the_last_copy(servers):
     old, _, scratch = servers
     many = [f"document:d{number}#reader@user:member" for number in range(1100)]

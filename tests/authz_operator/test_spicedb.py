@@ -10,7 +10,7 @@ import pytest
 from tests.support.authz import example
 from tests.support.authz_holding import Phases, kill_at_each
 from tests.support.authz_node import load_spicedb
-from tests.support.authz_spicedb import FAILING, SKIPPED
+from tests.support.authz_spicedb import FAILING, HALFWAY, SKIPPED
 from tests.support.engines import KEY, SpiceDb, stand_in_datastore
 from tests.support.node_isolation import ADDRESS
 
@@ -150,6 +150,9 @@ def test_a_migration_runs_once_is_verified_and_leaves_the_old_pods_restartable(s
     shop.change(version="v1.56.0")
     assert shop.reaches("Failed")["rollout"]["reason"] == "MigrationFailed"
     assert "the datastore never" in shop.condition("Degraded")["message"]
+    # Only the Job's log has the name of its first step.
+    assert shop.status["datastore"]["attempted"] == [HALFWAY, FAILING]
+    assert "authz-baseline" in shop.names("Secret")
 
     shop.change(version="v1.55.0")
     shop.reaches("Starting")
