@@ -3,5 +3,5 @@
 from typing import Literal, get_args
 
 # Each names a module here, and one in `authz_operator/engines`.
-EngineName = Literal["opa", "cerbos", "spicedb"]
+EngineName = Literal["opa", "cerbos", "spicedb", "openfga"]
 ENGINES = get_args(EngineName)

@@ -189,12 +189,28 @@ class SpiceDb(DatastoreSettings):
     """Whether the pods of a revision share work, which they do without TLS. Default: true, unless tls is set."""
 
 
+class OpenFga(DatastoreSettings):
+    datastore: Literal["postgres", "mysql"] = Field(json_schema_extra=_IMMUTABLE)
+    secret: Name
+    """A Secret with datastore_uri and preshared_key."""
+    store: str = Field(pattern=r"^[A-Za-z0-9 ./^_&@-]+$", min_length=3, max_length=64, json_schema_extra=_IMMUTABLE)
+    """The name or id of the store that gets the model. A store that has this name is created if there is none."""
+    scratch_limit: int = Field(20_000, ge=1)
+    """The most tuples to copy into memory for a new model. Only those that the requests reach count. Default: 20000"""
+
+
 class ServiceSpec(_SpecModel):
     model_config = ConfigDict(
         title="Spec",
-        json_schema_extra=_rule(
-            "(self.engine == 'spicedb') == has(self.spicedb)", "the engine spicedb, and no other, needs spec.spicedb"
-        ),
+        json_schema_extra={
+            "x-kubernetes-validations": [
+                {
+                    "rule": f"(self.engine == '{name}') == has(self.{name})",
+                    "message": f"the engine {name}, and no other, needs spec.{name}",
+                }
+                for name in ("spicedb", "openfga")
+            ]
+        },
     )
     engine: EngineName = Field(json_schema_extra=_IMMUTABLE)
     version: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=128)
@@ -203,7 +219,7 @@ class ServiceSpec(_SpecModel):
     replicas: int | None = Field(None, ge=0)
     """If it is not set, the operator leaves the Deployment's count to an autoscaler."""
     policy: Source
-    """Rego and data, Cerbos's policies, or SpiceDB's schema."""
+    """Rego and data, Cerbos's policies, SpiceDB's schema, or OpenFGA's model."""
     decisions: Source
     """The requests that every change is compared on, as `seatrial authz compare` reads them."""
     promote: str | None = Field(None, max_length=128)
@@ -226,8 +242,9 @@ class ServiceSpec(_SpecModel):
     service: Service = Service()
     rollout: Timing = Timing()
     spicedb: SpiceDb | None = None
+    openfga: OpenFga | None = None
 
     @property
-    def datastore(self) -> SpiceDb | None:
+    def datastore(self) -> SpiceDb | OpenFga | None:
         """The engine's own settings, if it has a datastore."""
-        return self.spicedb
+        return self.spicedb or self.openfga
