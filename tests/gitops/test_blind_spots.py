@@ -1,5 +1,6 @@
 """What cannot be seen through is a warning, and a pull request cannot reach past its repository."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.support.gitops import (
     fields_of,
     flux_kustomization,
     helm_release,
+    objects_of,
     operator_chart,
     resource,
     source,
@@ -20,6 +22,7 @@ from tests.support.gitops import (
 )
 from tests.support.malformed import malformed
 from tests.support.sources import NEW, OLD, widget, write_files
+from tests.support.web import Files, serving
 
 SECRET = [{"kind": "Secret", "name": "values"}]
 
@@ -154,6 +157,42 @@ def reaching(outside):
         {"a.yaml": application({"path": "b", "helm": {"valueFiles": [f"{far}/crds.yaml"]}}), "b/Chart.yaml": chart},
         {"a.yaml": helm_release(), "b.yaml": source("HelmRepository", url=str(outside))},
     ]
+
+
+def test_kustomize_fetches_nothing_that_a_plugin_names(repository, tmp_path):
+    def builtin(kind, name, **settings):
+        local = {"config.kubernetes.io/local-config": "true"}
+        return {"apiVersion": "builtin", "kind": kind, "metadata": {"name": name, "annotations": local}} | settings
+
+    def patch(name, address):
+        return builtin("PatchTransformer", name, Path=address, target={"kind": "Widget"})
+
+    fields = ("file", "inline", "built", "download")
+    patches = {f"{name}.json": [{"op": "add", "path": f"/spec/{name}", "value": 1}] for name in fields}
+    with serving(Files, folder=tmp_path) as named, serving(Files, folder=tmp_path) as mirror:
+        write_files(patches | {"plugin.yaml": patch("download", f"{named.url}/download.json")}, tmp_path)
+        readdress = [{"op": "replace", "path": "/Path", "value": f"{named.url}/built.json"}]
+        inline = json.dumps(patch("inline", f"{named.url}/inline.json"), indent=1)
+        files = {
+            "a/kustomization.yaml": {
+                "resources": ["widget.yaml"],
+                "generators": ["generator.yaml"],
+                "transformers": ["file.yaml", inline, "plugins", f"{named.url}/plugin.yaml"],
+            },
+            "a/widget.yaml": widget("basket"),
+            "a/generator.yaml": builtin("ConfigMapGenerator", "a", files=[f"a={named.url}/file.json"]),
+            "a/file.yaml": patch("file", f"{named.url}/file.json"),
+            "a/plugins/kustomization.yaml": {
+                "resources": ["built.yaml"],
+                "patches": [{"patch": json.dumps(readdress), "target": {"name": "built"}}],
+            },
+            "a/plugins/built.yaml": patch("built", "harmless.json"),
+        }
+        repository.commit({})
+        write_files(files | {"sync.yaml": flux_kustomization("a")})
+        change = change_since(mirrors={named.url: mirror.url})
+    assert (warnings_of(change), named.requests) == ([], [])
+    assert [one.data["spec"].keys() >= set(fields) for one in objects_of(change)] == [True]
 
 
 @pytest.mark.parametrize("case", range(len(reaching(""))))

@@ -24,7 +24,7 @@ from seatrial.model.addresses import redact_url
 from seatrial.model.crd import CrdDelivery
 from seatrial.model.document import Document, Json, Location, Origin, as_dict, scalars_in
 from seatrial.model.errors import InputError, SeatrialError
-from seatrial.model.reading import parse
+from seatrial.model.reading import decode, parse, read_file
 from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.programs.run import run
 from seatrial.sources.files import CHART, KUSTOMIZATIONS
@@ -35,6 +35,9 @@ _PLUGIN_KEYS = ("generators", "transformers", "validators")
 # kustomize takes these keys in any case.
 _SPELLINGS = {key.casefold(): key for key in (*_OBJECT_KEYS, *_PLUGIN_KEYS, "helmCharts", "helmGlobals")}
 _FILE_KEYS = frozenset({"path", "paths", "files", "envs", "env", "crds", "configurations", "patchesstrategicmerge"})
+# A built-in transformer or generator has one more.
+_PLUGIN_FILE_KEYS = _FILE_KEYS | {"targetfilepath"}
+_IS_DOWNLOAD = re.compile(r"https?://", re.IGNORECASE).match
 _IS_REMOTE = re.compile(r"[a-z+:]+://|git@|(github\.com|gitlab\.com|bitbucket\.org)[/:]").match
 _IS_FILE_ADDRESS = re.compile(r"https?://[^?]*(\.ya?ml|\.json)(\?(?!.*\b(ref|version)=).*)?").fullmatch
 _GIT_ADDRESS = re.compile(r"(\w+://.+?(?:\.git(?=/|$)|(?=//)|/_git/[^/]+)|\w+://[^/]+/[^/]+/[^/]+)/*(.*)")
@@ -213,8 +216,48 @@ class _Writer:
 
     def _entry(self, written: str, key: str, where: Location, folder: str, place: str) -> str:
         """Returns its staged name, or nothing for a resource that cannot be downloaded."""
-        if key in _PLUGIN_KEYS and "\n" in written and any(one.is_manifest for one in parse(written, str(where))):
-            return self._add_file(place, "plugin.yaml", written.encode(), where)
+        if key not in _PLUGIN_KEYS:
+            return self._staged(written, key, where, folder, place)
+        if "\n" in written and any(one.is_manifest for one in parse(written, str(where))):
+            text = written
+        else:
+            text = self._plugins_at(posixpath.join(place, self._staged(written, key, where, folder, place)))
+        # kustomize would fetch an address in these by itself. It gets them as we read them, with files for addresses.
+        plugins = [self._with_downloads(one.data, "", place) for one in parse(text, written.partition("\n")[0])]
+        return self._add_file(
+            place, "plugin.yaml", b"".join(b"---\n%b\n" % orjson.dumps(one) for one in plugins), where
+        )
+
+    def _plugins_at(self, staged: str) -> str:
+        """An overlay can put the settings of a plugin together, so only its output shows what they name."""
+        if (self._stage.root / staged).is_file():
+            return read_file(self._stage.root / staged)
+        wrapper = f"{self._base}-plugins-{next(self._serials)}"
+        settings = {
+            "resources": [posixpath.relpath(f"/{staged}", f"/{wrapper}")],
+            # A build would leave out what is marked as local, and would sort the rest.
+            "commonAnnotations": {"config.kubernetes.io/local-config": "false"},
+            "sortOptions": {"order": "fifo"},
+        }
+        self._stage.write(f"{wrapper}/kustomization.yaml", orjson.dumps(settings))
+        return decode(run(*kustomize_command(), str(self._stage.root / wrapper), doing="build its plugins"), staged)
+
+    def _with_downloads(self, value: Any, key: str, place: str) -> Any:
+        if isinstance(value, dict) and key not in ("annotations", "labels"):
+            return {name: self._with_downloads(member, name.casefold(), place) for name, member in value.items()}
+        if isinstance(value, list):
+            return [self._with_downloads(item, key, place) for item in value]
+        return (key in _PLUGIN_FILE_KEYS and isinstance(value, str) and self._download(value, key, place)) or value
+
+    def _download(self, value: str, key: str, place: str) -> str | None:
+        """Returns `value` with a staged file in the place of its address, if it has one."""
+        label, equals, written = value.rpartition("=") if key == "files" else ("", "", value)
+        if not _IS_DOWNLOAD(written):
+            return None
+        name = posixpath.basename(written.partition("?")[0]) or "download"
+        return label + equals + self._add_file(place, name, self._remotes.file(written), None)
+
+    def _staged(self, written: str, key: str, where: Location, folder: str, place: str) -> str:
         if (target := join(folder, written)) in self._snapshot.files:
             for file in _named_by_plugins(self._snapshot, folder, target) if key in _PLUGIN_KEYS else ():
                 self._file(file, folder, place)
@@ -251,10 +294,9 @@ class _Writer:
             return [self._with_files(item, key, folder, place) for item in value]
         if key not in _FILE_KEYS or not isinstance(value, str):
             return value
+        if downloaded := self._download(value, key, place):
+            return downloaded
         label, equals, written = value.rpartition("=") if key == "files" else ("", "", value)
-        if re.match(r"https?://", written):
-            name = posixpath.basename(written.partition("?")[0]) or "download"
-            return label + equals + self._add_file(place, name, self._remotes.file(written), None)
         # A field's path, as in a patch's options, can be named `path` too, and is left as it is.
         file = _file_named(self._snapshot, folder, written)
         return label + equals + self._file(file, folder, place) if file else value
