@@ -207,6 +207,39 @@ def test_an_edited_object_meets_the_crd_that_flux_leaves_in_the_cluster(reposito
     assert errors == {"skip/Widget.yaml", "skip/Gadget.yaml", "create/Widget.yaml"}
 
 
+def test_a_crds_folder_that_flux_may_apply_on_the_server_is_never_passed_over(repository):
+    skips = {"install": {"crds": "Skip"}}
+    policies = {
+        "skipped": skips,
+        "shared": {},
+        "level": {},
+        "client": {"upgrade": {"serverSideApply": "disabled"}},
+        "never": skips | {"upgrade": {"crds": "Skip"}},
+    }
+    firsts = {"first": {}, "first-skipped": skips}
+
+    def definition(name, limit):
+        return simple_crd(obj(size=INTEGER | {"maximum": limit}), group=f"{name}.test")
+
+    def releases(policies, limit):
+        files = {}
+        for name, policy in policies.items():
+            crds = {"crds/a.yaml": definition(name, limit)}
+            files |= own_release(name, crds, chart_version=f"{10 - limit}.0.0", **policy)
+            files[f"cluster/{name}.yaml"] = files.pop(f"{name}.yaml")
+        return files
+
+    names = [*policies, *firsts]
+    elsewhere = {f"cluster/{name}/crd.yaml": definition(name, 9) for name in names if name != "skipped"}
+    repository.commit(releases(policies, 9) | elsewhere | {"sync.yaml": flux_kustomization("cluster")})
+    write_files(releases(policies | firsts, 5) | {"cluster/level/crd.yaml": definition("level", 5)})
+
+    pairs = change_since().pairs
+
+    assert sorted(pair.name.split(".")[1] for pair in pairs) == ["first", "level", "shared", "skipped"]
+    assert all(pair.can_affect_objects for pair in pairs)
+
+
 @pytest.mark.parametrize(("new", "status"), [("1.1.0", 0), ("9.0.0", 1)])
 def test_releases_that_share_a_chart_share_a_line_and_a_finding(new, status, site, repository):
     releases = [helm_release(chartRef={"kind": "OCIRepository", "name": "widgets"}) for _ in range(5)]

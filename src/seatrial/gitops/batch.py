@@ -28,7 +28,10 @@ _FLUX_MAY_SKIP = (
     "It changes, and lies in the chart's crds/ folder. Flux keeps the old one, unless it applies this release on the "
     "server."
 )
-_FLUX_FIX = "Set spec.upgrade.crds: CreateReplace in the HelmRelease, or apply the CRDs yourself first."
+_FLUX_FIX = (
+    "Set spec.upgrade.crds: CreateReplace in the HelmRelease. If the CRDs come from somewhere else, upgrade them there "
+    "first, and set crds: Skip under both install and upgrade."
+)
 _LIVE_FIX = "Check this release against its cluster: seatrial check cluster: helm:CHART@VERSION --values FILE"
 
 

@@ -1,7 +1,7 @@
 """Pairs each CRD that a cluster has before the change with what takes its place, wherever that comes from."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from seatrial.gitops.comparison import Comparison, NodePair
@@ -48,30 +48,45 @@ class CrdPair:
 
 def pair_crds(comparison: Comparison, cluster: str) -> list[CrdPair]:
     """Returns only the pairs that changed, or whose CRD may be pruned."""
-    old, new = (crds_by_name(side, cluster) for side in (comparison.before, comparison.after))
+    changed = (pair for pair in comparison.changed if pair.new)
+    replacing = [pair for pair in changed if pair.node.deployable.policy.may_replace_crds[1 if pair.old else 0]]
+    nodes = {node for pair in replacing for node in pair.nodes}
+    old, new = (crds_by_name(side, cluster, nodes) for side in (comparison.before, comparison.after))
     pairing = _Pairing(comparison, Deletions(comparison, cluster))
     found = (pair for name in sorted(old.keys() | new.keys()) for pair in pairing.pairs(name, old[name], new[name]))
+    found = (pair for pair in found if not _is_skipped_at_install(pair, comparison.pair_of(pair.node)))
     return [_as_delivered(pair, comparison.pair_of(pair.node)) for pair in found if pair.is_change or pair.prune_risk]
 
 
-def crds_by_name(state: DesiredState, cluster: str) -> dict[str, dict[Node, Crd]]:
-    """A chart's crds/ folder replaces nothing, so it does not count beside something that writes the same CRD."""
+def crds_by_name(state: DesiredState, cluster: str, replacing: Collection[Node] = ()) -> dict[str, dict[Node, Crd]]:
+    """A chart's crds/ folder does not count beside something that writes the same CRD.
+
+    Those of `replacing` may be written over it, so they count where they differ from it.
+    """
     found: dict[str, dict[Node, Crd]] = defaultdict(dict)
     for node in state.in_cluster(cluster):
         for name, crd in node.crds.items():
             found[name][node] = crd
     for name, installers in found.items():
-        writers = {node.cluster or node.key[0] for node, crd in installers.items() if not _is_only_created(crd)}
-        found[name] = {
-            node: crd
-            for node, crd in installers.items()
-            if not (_is_only_created(crd) and (node.cluster or node.key[0]) in writers)
-        }
+        written: dict[str, list[Crd]] = defaultdict(list)
+        for node, crd in installers.items():
+            if not _is_only_created(crd):
+                written[node.cluster or node.key[0]].append(crd)
+        found[name] = {}
+        for node, crd in installers.items():
+            others = written[node.cluster or node.key[0]] if _is_only_created(crd) else []
+            if not others or (node in replacing and all(crd.spec != other.spec for other in others)):
+                found[name][node] = crd
     return found
 
 
 def _is_only_created(crd: Crd) -> bool:
     return crd.delivery is CrdDelivery.CRDS_FOLDER
+
+
+def _is_skipped_at_install(pair: CrdPair, installer: NodePair) -> bool:
+    is_from_folder = bool(pair.new and _is_only_created(pair.new))
+    return is_from_folder and installer.old is None and pair.node.deployable.policy.crds[0] is CrdPolicy.SKIP
 
 
 def _as_delivered(pair: CrdPair, installer: NodePair) -> CrdPair:

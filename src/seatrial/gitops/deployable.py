@@ -77,6 +77,8 @@ class SyncPolicy:
     is_tied_to_chart: bool = False
     # These say what an install and an upgrade do with a chart's crds/ folder. None is what Helm does by itself.
     crds: tuple[CrdPolicy | None, CrdPolicy | None] = (None, None)
+    # These say whether each may write that folder over a CRD that is there, whatever `crds` says.
+    may_replace_crds: tuple[bool, bool] = (False, False)
     # It deletes an object that the deployable no longer gives.
     prunes: bool = True
     # It deletes all the objects when the deployable itself is removed.

@@ -73,6 +73,7 @@ def _policy(spec: Json, ref: ObjectRef, settings: HelmSettings) -> SyncPolicy:
         identity=identity,
         is_tied_to_chart=text_at(spec, "upgrade", "chartNameChangeStrategy") != "InPlaceUpdate",
         crds=(_install_policy(spec), _upgrade_policy(spec)),
+        may_replace_crds=(_install_may_replace(spec), _upgrade_may_replace(spec)),
         cascades=spec.get("suspend") is not True,
         spares_from_pruning=is_kept_by_helm,
         spares_from_cascade=is_kept_by_helm,
@@ -92,11 +93,23 @@ def _install_policy(spec: Json) -> CrdPolicy:
     return _CRD_POLICIES.get(text_at(spec, "install", "crds"), default)
 
 
+def _install_may_replace(spec: Json) -> bool:
+    """Since Flux 2.8 an install is applied on the server, unless it is told not to be."""
+    policy, is_on_server = _install_policy(spec), value_at(spec, ("install", "serverSideApply")) is not False
+    return policy is CrdPolicy.REPLACE or (policy is CrdPolicy.CREATE and is_on_server)
+
+
+def _upgrade_may_replace(spec: Json) -> bool:
+    """By default an upgrade is applied as the last revision was, which only the cluster knows."""
+    return _upgrade_policy(spec) is not CrdPolicy.SKIP and text_at(spec, "upgrade", "serverSideApply") != "disabled"
+
+
 def _crds_folder(spec: Json) -> CrdDelivery | None:
     if _upgrade_policy(spec) is CrdPolicy.REPLACE:
         return CrdDelivery.UNKNOWN
-    # Whoever skips them on install gets them from somewhere else.
-    return None if _install_policy(spec) is CrdPolicy.SKIP else CrdDelivery.CRDS_FOLDER
+    # Whoever skips them on install gets them from somewhere else, until an upgrade writes over those.
+    is_unused = _install_policy(spec) is CrdPolicy.SKIP and not _upgrade_may_replace(spec)
+    return None if is_unused else CrdDelivery.CRDS_FOLDER
 
 
 def _helm_settings(spec: Json, ref: ObjectRef, lookup: Lookup) -> tuple[HelmSettings, list[MissingValues]]:

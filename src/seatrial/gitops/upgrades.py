@@ -16,7 +16,7 @@ from seatrial.gitops.deployable import fingerprint, text_at
 from seatrial.gitops.desired_state import Node
 from seatrial.model.crd import KIND, CrdDelivery
 from seatrial.model.document import Document, Location, canonical, is_built_in
-from seatrial.model.release import ChartInstall, Install, ManifestInstall, Release, SourceSummary
+from seatrial.model.release import ChartInstall, CrdPolicy, Install, ManifestInstall, Release, SourceSummary
 from seatrial.model.source import ChartValues
 from seatrial.rehearsal.operators.options import is_operator_release
 from seatrial.rehearsal.scenario import ReleaseChange
@@ -164,6 +164,9 @@ def _chart_installs(source: NodePair, pairs: list[CrdPair], where: Location) -> 
     if source.new is None and not any(pair.old and pair.old.delivery is CrdDelivery.TEMPLATE for pair in pairs):
         return None, None
     old = _chart_install(source.old, 0, where) if source.old else None
+    if old and old.crds is CrdPolicy.SKIP and source.old and source.old.deployable.policy.may_replace_crds[1]:
+        # The cluster has the old release's CRDs, from somewhere else or from an earlier upgrade.
+        old = replace(old, crds=CrdPolicy.CREATE)
     new = _chart_install(source.new, 1 if source.old else 0, where) if source.new else None
     return (old, new) if len(source.nodes) == len([one for one in (old, new) if one]) else (None, None)
 
