@@ -12,6 +12,7 @@ from seatrial.model import limits
 from seatrial.model.source import ChartValues
 from seatrial.sources import chart_files, helm_cli
 from seatrial.sources.chart_files import UnsafeChartError, inspect_chart, refers_outside
+from seatrial.sources.chart_schemas import incomplete_schemas
 from seatrial.sources.helm_cli import HelmCommand, HelmError, HelmLimitError, helm_version
 from tests.support.chart_folders import config_map, packed_chart, write_chart
 from tests.support.tools import tool
@@ -62,6 +63,38 @@ def test_a_schema_fetches_nothing(helm, server, tmp_path):
     for name in ("packed", "file"):
         assert subprocess.run([helm, "template", tmp_path / name], capture_output=True).returncode == 1
     assert server.requests
+
+
+def test_all_that_does_not_rest_on_an_outside_reference_is_still_enforced(helm, server, tmp_path):
+    outside, count = {"$ref": f"{server.url}/schema.json"}, {"type": "integer"}
+    properties = {
+        "replicas": count,
+        "unknown": outside | {"type": "null"},
+        "negated": {"not": {"$ref": "#/definitions/far"}},
+        "either": {"oneOf": [outside, count]},
+        "guarded": {"if": outside, "then": {"type": "null"}},
+        "not": outside,
+    }
+    partial = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "definitions": {"far": {"allOf": [outside]}},
+        "properties": properties | {"sub": {}, "global": {}},
+        "additionalProperties": False,
+    }
+    bundle = {
+        "$id": f"{server.url}/values.json",
+        "properties": {"size": {"$ref": "parts.json#/$defs/count"}},
+        "$defs": {"parts": {"$id": "parts.json", "$defs": {"count": {"$ref": "#/$defs/whole"}, "whole": count}}},
+    }
+    chart = write_chart(
+        tmp_path / "chart", {SCHEMA: partial, "charts/sub-1.0.0.tgz": packed_chart("sub", {SCHEMA: bundle})}
+    )
+    render(chart, "sub.size=1", *(f"{key}=1" for key in properties))
+    for wrong in ("replicas", "sub.size", "stray"):
+        with pytest.raises(HelmError, match="specifications of the schema") as refused:
+            render(chart, f"{wrong}=many")
+        assert wrong.rpartition(".")[2] in refused.value.stderr and "many" not in str(refused.value)
+    assert (incomplete_schemas(chart), server.requests) == ([SCHEMA], [])
 
 
 @pytest.mark.parametrize(

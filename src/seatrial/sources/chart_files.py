@@ -24,10 +24,10 @@ from seatrial.sources.files import archive_files
 _CHART_BYTES = 100 * limits.MIB
 _MOST_FILES = 100_000
 _DEEPEST_ARCHIVE = 8
-_SCHEMA = "values.schema.json"
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+SCHEMA = "values.schema.json"
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 # Helm has these built in, and fetches any other `$schema`.
-_IS_KNOWN_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/(2019-09|2020-12)/)?schema#?").fullmatch
+is_known_draft = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/(2019-09|2020-12)/)?schema#?").fullmatch
 _IS_PLAIN_PATTERN = re.compile(r"/?[\w.-]+(/[\w.-]+)*/?", re.ASCII).fullmatch
 _BLOCK = 512
 # These types of a tar header say something about the next member, or have nothing after them.
@@ -43,7 +43,7 @@ class UnsafeChartError(SeatrialError):
 
 @dataclass(frozen=True)
 class ChartInspection:
-    # These schemas refer to something outside themselves, or cannot be read. Helm is then told to check no schema.
+    # These schemas refer to something outside themselves, or cannot be read. Helm must not apply them as they are.
     outside_refs: tuple[str, ...]
 
 
@@ -61,7 +61,7 @@ def _inspect_archive(chart: Path, *_identity: int) -> ChartInspection:
 
 
 def _inspect(chart: Path) -> ChartInspection:
-    doubtful = (name for name, content in chart_files(chart, _SCHEMA) if content is None or refers_outside(content))
+    doubtful = (name for name, content in chart_files(chart, SCHEMA) if content is None or refers_outside(content))
     return ChartInspection(tuple(dict.fromkeys(str(name) if name.parts else chart.name for name in doubtful)))
 
 
@@ -72,10 +72,10 @@ def refers_outside(schema: bytes) -> bool:
     # This sees each pair, also where a key is there twice.
     def look_at(pairs: list[tuple[str, Any]]) -> None:
         for key, value in pairs:
-            if isinstance(value, str) and key in _REFERENCES:
+            if isinstance(value, str) and key in REFERENCES:
                 outside.append(not value.startswith("#"))
             elif isinstance(value, str) and key == "$schema":
-                outside.append(not _IS_KNOWN_DRAFT(value))
+                outside.append(not is_known_draft(value))
 
     try:
         json.loads(schema.decode("utf-8-sig", errors="replace").strip() or "{}", object_pairs_hook=look_at)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 import resource
 import shutil
 import signal
@@ -20,8 +21,9 @@ from seatrial.model.addresses import without_credentials
 from seatrial.model.errors import SeatrialError
 from seatrial.model.source import ChartValues
 from seatrial.programs.group import ProcessGroup
-from seatrial.programs.scratch import unnamed_file
+from seatrial.programs.scratch import private_folder, unnamed_file
 from seatrial.sources.chart_files import inspect_chart
+from seatrial.sources.chart_schemas import incomplete_schemas, write_schema_chart
 from seatrial.sources.helm_errors import helm_cause
 
 if TYPE_CHECKING:
@@ -31,6 +33,9 @@ if TYPE_CHECKING:
 RENDER_CPU_SECONDS, INSTALL_CPU_SECONDS = 30, 180
 MEMORY_BYTES = 1024 * limits.MIB
 _VERBS_WITH_SCHEMA = ("template", "install", "upgrade")
+_SKIP_SCHEMAS = "--skip-schema-validation"
+_OF_SCHEMA = "specifications of the schema"
+_REFUSES_VALUES = re.compile(rf"{_OF_SCHEMA}.*\n[^\n]*:\n- ", re.DOTALL).search
 # These would send Helm to another cluster or to other records, or make it print values.
 _UNWANTED_VARIABLES = ("HELM_KUBE", "HELM_DRIVER", "HELM_DEBUG")
 _OUT_OF_MEMORY = ("fatal error: runtime: out of memory", "fatal error: out of memory", "cannot allocate memory")
@@ -74,6 +79,7 @@ class HelmCommand:
 
     def run(self) -> bytes:
         """Returns what Helm prints. Raises HelmError, HelmLimitError or UnsafeChartError."""
+        self._check_values()
         with self._start(self.target.kubeconfig() if self.target else b"") as running:
             while not running.has_ended():
                 time.sleep(_POLL_SECONDS)
@@ -81,6 +87,7 @@ class HelmCommand:
 
     async def run_async(self) -> bytes:
         """It is as `run`. Cancelling it kills Helm."""
+        await asyncio.to_thread(self._check_values)
         with self._start(await asyncio.to_thread(self.target.kubeconfig) if self.target else b"") as running:
             while not running.has_ended():
                 await asyncio.sleep(_POLL_SECONDS)
@@ -97,12 +104,32 @@ class HelmCommand:
     def cpu_seconds(self) -> int:
         return RENDER_CPU_SECONDS if self.chart and not self.target else INSTALL_CPU_SECONDS
 
+    @property
+    def _would_fetch_schemas(self) -> bool:
+        has_outside_refs = bool(self.chart and inspect_chart(self.chart).outside_refs)
+        return has_outside_refs and self.verb in _VERBS_WITH_SCHEMA and _SKIP_SCHEMAS not in self.flags
+
+    def _check_values(self) -> None:
+        """Helm applies all of a chart's schemas or none. So where it may apply none, a copy gets what can be kept."""
+        if not (self.chart and self._would_fetch_schemas):
+            return
+        with private_folder() as scratch:
+            (copy := scratch / "chart").mkdir()
+            write_schema_chart(self.chart, copy)
+            try:
+                HelmCommand("template", chart=copy, values=self.values).run()
+            except HelmError as error:
+                # Any other fault comes from what was left out, or is one that the chart itself will show.
+                is_of_whole = _OF_SCHEMA in error.stderr and not incomplete_schemas(self.chart)
+                if is_of_whole or _REFUSES_VALUES(error.stderr):
+                    raise HelmError(self.verb, error.stderr, self.cause_of(error.stderr)) from None
+
     @contextlib.contextmanager
     def _start(self, kubeconfig: bytes) -> Iterator["_Running"]:
         flags, arguments = list(self.flags), list(self.arguments)
         if self.chart:
-            if inspect_chart(self.chart).outside_refs and self.verb in _VERBS_WITH_SCHEMA:
-                flags.append("--skip-schema-validation")
+            if self._would_fetch_schemas:
+                flags.append(_SKIP_SCHEMAS)
             # Helm would look up a relative path that does not exist in its repositories.
             arguments.append(str(self.chart.absolute()))
         env = {key: value for key, value in os.environ.items() if not key.startswith(_UNWANTED_VARIABLES)}
