@@ -86,6 +86,59 @@ def test_from_python_a_field_that_kubectl_scaled_conflicts_under_helm_4(cluster,
     assert [(one["from"], one["to"], one["upgrades"]) for one in report.releases] == [("1.0.0", "2.0.0", False)]
 
 
+KEEPS_ITS_SECRETS = """
+{{- $login := (lookup "v1" "Secret" .Release.Namespace "login").data | default dict }}
+{{- $password := $login.password | default (randAlpha 20 | b64enc) }}
+{{- $found := (lookup "v1" "Secret" .Release.Namespace "authority").data }}
+{{- $authority := genCAWithKey "web" 1 (genPrivateKey "ecdsa") }}
+{{- if $found }}{{ $authority = buildCustomCert (index $found "ca.crt") (index $found "ca.key") }}{{ end }}
+{{- $_ := genSignedCertWithKey "web" nil nil 1 $authority (genPrivateKey "ecdsa") }}
+apiVersion: v1
+kind: Secret
+metadata: {name: login, annotations: {checksum: {{ sha256sum $password | quote }} }}
+immutable: true
+data: {password: {{ $password }}, address: {{ printf "db://%s@db" .Values.password | b64enc }} }
+---
+apiVersion: v1
+kind: Secret
+metadata: {name: authority}
+data: {ca.crt: {{ b64enc $authority.Cert }}, ca.key: {{ b64enc $authority.Key }} }
+"""
+SPELLS_A_SECRET = """
+{{- $name := lookup "v1" "Secret" .Release.Namespace "other" | dig "data" "password" "" | b64dec | printf "%x" }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: "a{{ $name }}RANDOM"}
+"""
+
+
+@pytest.mark.parametrize("major", [3, 4])
+def test_a_chart_keeps_its_own_passwords_and_cannot_print_any(cluster, tmp_path, monkeypatch, major):
+    name = f"live-secrets-{major}"
+    monkeypatch.setenv("PATH", f"{tool('helm', major).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "cache"))
+    old = chart(tmp_path, name, "1.0.0", "a", KEEPS_ITS_SECRETS)
+    install = ["helm", "install", "web", old, "-n", name, f"--kubeconfig={cluster.kubeconfig}", "--create-namespace"]
+    subprocess.run([*install, "--set=password=abc"], check=True, capture_output=True)
+    metadata = {"name": "other", "namespace": name}
+    cluster.apply({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"password": PASSWORD}})
+
+    def check(version, *more):
+        new = chart(tmp_path, name, version, "a", KEEPS_ITS_SECRETS, *more)
+        report = api.check("cluster:", new, release=f"{name}/web", kubeconfig=cluster.kubeconfig)
+        assert PASSWORD.encode().hex() not in json.dumps(report.to_json())
+        return report
+
+    # A name that is random anyway hides from every comparison that it also spells the Secret.
+    report = check("2.0.0", SPELLS_A_SECRET.replace("RANDOM", "{{ randNumeric 9 }}"))
+    (release,) = report.releases
+    assert (report.findings, release["upgrades"], release["rollsBack"]) == ((), True, True), str(report)
+    assert ([one["kind"] for one in release["changed"]], len(release["added"])) == (["Deployment"], 1)
+    if major == 4:
+        (finding,) = check("3.0.0", SPELLS_A_SECRET.replace("RANDOM", "")).findings
+        assert finding.rule == "release-unverified" and "values of a Secret" in finding.message
+
+
 @pytest.mark.parametrize("flag", [["--release", "web"], ["--release", "a/b c"], ["--api-versions", "Widget"]])
 def test_a_name_that_is_written_wrongly_is_refused_at_once(flag):
     result = seatrial("check", "old", "new", *flag)

@@ -1,5 +1,7 @@
 """What the run decides about a chart with no server: which hooks and lookups matter, and what an error may quote."""
 
+import base64
+import json
 from dataclasses import replace
 
 import pytest
@@ -13,6 +15,7 @@ from seatrial.rehearsal.observer import ReleaseContents, ReleaseRun
 from seatrial.rehearsal.releases.chart import LocalChart
 from seatrial.rehearsal.releases.helm_calls import command_on_record
 from seatrial.rehearsal.releases.hooks import account_for_hooks
+from seatrial.rehearsal.releases.secret_mask import SecretMask
 from seatrial.rehearsal.scenario import ReleaseChange
 from tests.support.chart_folders import write_chart
 
@@ -80,3 +83,22 @@ def test_a_hook_is_unverified_only_if_its_work_could_matter(old, new, reason):
     sides = ReleaseContents(hooks=old, record={"version": 1}), ReleaseContents(hooks=new)
     account_for_hooks(ReleaseRun(change, "shop", "widgets", *sides), ledger)
     assert [reason in one.message for one in ledger.findings()] == ([True] if reason else [])
+
+
+def test_neither_a_secret_nor_helms_record_of_it_keeps_a_value():
+    encoded = base64.b64encode(b"correct-horse").decode()
+    annotations = {"last-applied": '{"a": 1}', "copy": f"was {encoded}", "meta.helm.sh/release-name": "web"}
+    metadata = {"name": "login", "namespace": "shop", "annotations": annotations}
+    live = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": {"password": encoded}}
+    written = json.dumps({"apiVersion": "v1", "kind": "Secret", "metadata": {}, "stringData": {"a": "correct-horse"}})
+    record = {"manifest": written, "hooks": [{"manifest": written}], "info": {"notes": "correct-horse"}}
+    mask = SecretMask()
+
+    copy, recorded = mask.copy_of(live), mask.copy_of_record(record | {"config": {"token": "battery-staple"}})
+
+    assert not [word for word in ("horse", "staple", encoded) if word in json.dumps([copy, recorded])]
+    assert copy["metadata"]["annotations"] == {"meta.helm.sh/release-name": "web"}
+    assert mask.unmasked(copy)["data"] == live["data"]
+    elsewhere = copy | {"metadata": {"name": "mine", "namespace": "shop"}}
+    assert mask.unmasked(elsewhere) == elsewhere
+    assert mask.learn([live | {"metadata": elsewhere["metadata"]}]) == []

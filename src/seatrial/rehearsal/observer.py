@@ -44,6 +44,8 @@ class ReleaseRun:
     is_rendered: bool = False
     upgrades: bool | None = None
     rolls_back: bool | None = None
+    # This says why the upgrade was not tried, if the chart is not at fault.
+    not_tried: Finding | None = None
     # The old release was copied from a cluster.
     is_live: bool = False
     # The upgrade deletes these. After a failure, they are what it deletes once it goes through.

@@ -240,7 +240,9 @@ class OperatorCheck:
     def _rendered(self, run: ReleaseRun, side: ReleaseContents) -> RenderedRelease:
         manifests, hooks = ([one.data for one in documents] for documents in (side.manifests, side.hooks))
         release = RenderedRelease(run.namespace, run.name, side.crds, manifests, hooks)
-        return release.with_secrets_withheld(run.is_live, self._options.secrets)
+        # Manifests start from copies of the cluster's objects too.
+        is_copied = bool(self.scenario.state.cluster and not run.old.install)
+        return release.with_secrets_withheld(run.is_live or is_copied, self._options.secrets)
 
     def _has_workloads(self) -> bool:
         return any(running_workloads(release.everything) for release in self._new)

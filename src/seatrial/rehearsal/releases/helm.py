@@ -23,16 +23,23 @@ from seatrial.rehearsal.observer import ReleaseContents
 from seatrial.rehearsal.releases.chart import LocalChart
 from seatrial.rehearsal.releases.helm_calls import Attempt, SandboxHelm, next_step
 from seatrial.rehearsal.releases.installer import SandboxInstaller, crds_in, document_of
+from seatrial.rehearsal.releases.live import LiveCluster
 from seatrial.rehearsal.releases.refusals import (
     Refusal,
     rollback_findings,
     unowned_finding,
     upgrade_findings,
 )
-from seatrial.sources.chart_files import inspect_chart
+from seatrial.rehearsal.releases.secret_mask import decisive_differences
+from seatrial.sources.chart_schemas import incomplete_schemas
 
 # A lookup can depend on what an earlier one found.
 _MOST_DRY_RUNS = 4
+_NEEDS_SECRETS = (
+    "What the chart renders depends on the values of a Secret that it looks up. It could give them away in the report, "
+    "so its upgrade was not tried."
+)
+_DRY_RUN_FIX = "If you trust the chart, run `helm upgrade --dry-run=server`, or try the upgrade in a spare cluster."
 
 
 class HelmRunner(SandboxInstaller):
@@ -131,7 +138,9 @@ class HelmRunner(SandboxInstaller):
             await self._apply_crds_folder(chart, new, policy)
         except SeatrialError as error:
             unread = error
-        await self._copy_what_helm_reads(verb, chart, flags)
+        if self.cluster and not await self._prepare_from(self.cluster, verb, chart, flags):
+            release.not_tried = release.finding(UNVERIFIED, _NEEDS_SECRETS, _DRY_RUN_FIX, "secrets")
+            return
         attempt = await self._helm.change(verb, chart, flags, forces)
         if not attempt.record and await self._clear_the_way_for_new(chart, attempt, flags):
             attempt = await self._helm.change(verb, chart, flags, forces_conflicts=True)
@@ -214,17 +223,44 @@ class HelmRunner(SandboxInstaller):
     def _installs_crds(self) -> bool:
         return bool(self.old_chart and self.old_chart.install.crds is not CrdPolicy.SKIP)
 
-    async def _copy_what_helm_reads(self, verb: str, chart: LocalChart, flags: Sequence[str]) -> None:
-        """A dry run shows what `lookup` asks for, and which of the new objects Helm expects not to exist."""
-        if self.cluster is None:
-            return
+    async def _prepare_from(self, cluster: LiveCluster, verb: str, chart: LocalChart, flags: Sequence[str]) -> bool:
+        """Copies what Helm reads. Returns False if the chart needs the real values of a Secret.
+
+        A dry run shows what `lookup` asks for, and which of the new objects Helm expects not to exist.
+        """
+        namespace = self.release.namespace
         for _ in range(_MOST_DRY_RUNS):
             attempt = await self._helm.dry_run(verb, chart, flags)
             hooks = chart.documents_of({"hooks": attempt.record.get("hooks")})[1] if attempt.record else []
-            hooks = await self.store.with_namespaces(hooks, self.release.namespace)
-            await self.cluster.copy_objects(self.store, (ObjectRef.of(one.data) for one in hooks))
-            if not await self.cluster.copy_read(self.store, attempt.misses):
-                return
+            hooks = await self.store.with_namespaces(hooks, namespace)
+            await cluster.copy_objects(self.store, (ObjectRef.of(one.data) for one in hooks))
+            if not await cluster.copy_read(self.store, attempt.misses):
+                break
+        if not cluster.secrets.refs:
+            return True
+        if attempt.names_unowned_object:
+            flags = [*flags, "--take-ownership"]
+            attempt = await self._helm.dry_run(verb, chart, flags)
+        if attempt.record:
+            manifests = (await asyncio.to_thread(chart.documents_of, attempt.record))[0]
+            rendered = await self.store.with_namespaces([*manifests, *hooks], namespace)
+            await cluster.unmask_known(self.store, (namespace, self.release.name), rendered)
+        return not attempt.reads_secrets or await self._does_without_secrets(cluster, attempt, chart, flags)
+
+    async def _does_without_secrets(
+        self, cluster: LiveCluster, masked: Attempt, chart: LocalChart, flags: Sequence[str]
+    ) -> bool:
+        """This answer is all that leaves the one render which sees the real values."""
+        async with cluster.real_secrets(self.store):
+            real = await self._helm.dry_run(masked.verb, chart, flags)
+        if not (real.record and masked.record):
+            return not (real.record or masked.record)
+        expected = records.manifests_of(masked.record)
+        differences = decisive_differences(expected, records.manifests_of(real.record))
+        if differences and (again := (await self._helm.dry_run(masked.verb, chart, flags)).record):
+            # What is random differs anyway.
+            differences -= decisive_differences(expected, records.manifests_of(again))
+        return not differences
 
     async def _render(self, chart: LocalChart, side: ReleaseContents) -> None:
         """Fills in a side for which Helm wrote no record."""
@@ -307,12 +343,12 @@ class HelmRunner(SandboxInstaller):
             self._report(UNVERIFIED, message, variant="lookup")
         # The defaults of a chart in a folder may be edited, and nobody has installed them yet.
         has_own_values = chart.values or chart.values.installed or chart.path.is_dir()
-        if has_own_values and (schemas := inspect_chart(chart.path).outside_refs):
-            message = (
-                f"{join_names(schemas, 2)} may refer to a file or an address, "
-                "so the values were held to none of the chart's schemas."
-            )
+        schemas = join_names(await asyncio.to_thread(incomplete_schemas, chart.path), 2)
+        if schemas and has_own_values:
+            message = f"{schemas} may refer to a file or an address, and the values were not held to that part."
             self._report(UNVERIFIED, message, "If you trust the chart, run `helm template` with your values.", "schema")
+        elif schemas:
+            self.run.not_checked.append(f"the defaults of {self.release} against all that {schemas} refers to")
         if attempt.error is None:
             return
         if attempt.record:

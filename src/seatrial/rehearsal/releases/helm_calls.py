@@ -21,6 +21,7 @@ _WRITES = ("create", "update", "patch")
 # Helm holds itself back for a shared server, and this one has no other user.
 _UNTHROTTLED = {"HELM_QPS": "1000", "HELM_BURST_LIMIT": "1000"}
 _FAILED = "UPGRADE FAILED: INSTALLATION FAILED: "
+_OF_HELM = "owner%3Dhelm"
 _Key = tuple[str, str, str, str]
 
 
@@ -50,13 +51,19 @@ class Attempt:
         return bool(self.error and "cannot be imported into the current release" in self.error.stderr)
 
     @property
+    def reads_secrets(self) -> bool:
+        """Helm's own search for its records does not count."""
+        reads = (one for one in self.events if one.resource == "secrets" and one.code == 200)
+        return any(_OF_HELM not in one.request_uri for one in reads)
+
+    @property
     def misses(self) -> list[AuditEvent]:
         """Returns the reads before its first write that a cluster could have answered otherwise."""
         found = []
         for event in self.events:
             if event.is_write:
                 break
-            is_history = "owner%3Dhelm" in event.request_uri or event.name.startswith("sh.helm.release.")
+            is_history = _OF_HELM in event.request_uri or event.name.startswith("sh.helm.release.")
             if event.resource and not is_history and (event.verb == "list" or event.code == 404):
                 found.append(event)
         return found

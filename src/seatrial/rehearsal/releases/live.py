@@ -1,11 +1,13 @@
 """Copies a live release into the sandbox. The cluster is only read, and what is copied goes away with the sandbox."""
 
-from collections.abc import Iterable
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable
 
 from seatrial.kube.client import Client
 from seatrial.kube.concurrency import for_each
 from seatrial.kube.discovery import crd_names
-from seatrial.kube.helm_releases import current_of, last_deployed, revisions
+from seatrial.kube.helm_releases import current_of, decode_release, encode_release, last_deployed, revisions
 from seatrial.kube.objects import ObjectClient, in_namespace
 from seatrial.kube.resources import CRDS, Resource
 from seatrial.kube.response import ApiError
@@ -13,6 +15,7 @@ from seatrial.model import crd as crds
 from seatrial.model.crd import Crd
 from seatrial.model.document import Document, Json, Location, ObjectRef, Origin, is_built_in
 from seatrial.model.release import ChartInstall
+from seatrial.rehearsal.releases.secret_mask import SecretMask
 from seatrial.rehearsal.releases.store import Store
 from seatrial.sandbox.audit import AuditEvent
 
@@ -27,6 +30,9 @@ class LiveCluster:
         # The user may not read these, so the sandbox lacks them.
         self.forbidden: list[str] = []
         self.copied: set[ObjectRef] = set()
+        self.secrets = SecretMask()
+        # For each release, by its namespace and name, these are the Secrets that hold its records.
+        self._records: dict[tuple[str, str], list[Json]] = {}
 
     async def copy_apis(self, store: Store, text: str) -> None:
         """Copies the API groups that `text` names, since no chart can ask for another. The sandbox's CRDs stay."""
@@ -46,9 +52,33 @@ class LiveCluster:
         history = await revisions(self.client, install.storage_namespace or install.namespace, install.name)
         if not history or history[-1].status == "uninstalled":
             return None
-        for revision in current_of(history):
-            await store.restore(in_namespace(await self.client.get(revision.path), install.namespace))
+        holders = [in_namespace(await self.client.get(one.path), install.namespace) for one in current_of(history)]
+        self._records[install.namespace, install.name] = holders
+        await self._restore_records(store, holders)
         return await (last_deployed(history) or history[-1]).read(self.client)
+
+    async def _restore_records(self, store: Store, holders: Iterable[Json]) -> None:
+        def masked(holder: Json) -> Json:
+            return encode_release(holder, self.secrets.copy_of_record(decode_release(holder)))
+
+        for holder in holders:
+            await store.restore(await asyncio.to_thread(masked, holder))
+
+    async def unmask_known(self, store: Store, release: tuple[str, str], rendered: Iterable[Document]) -> None:
+        """Puts back each value of a Secret that the release writes by itself. Call it before the upgrade."""
+        if changed := self.secrets.learn(one.data for one in rendered):
+            await for_each(changed, store.restore)
+            await self._restore_records(store, self._records.get(release, ()))
+
+    @contextlib.asynccontextmanager
+    async def real_secrets(self, store: Store) -> AsyncIterator[None]:
+        """Nothing that a chart renders in this block may be shown, or be written to the sandbox."""
+        masked = list(filter(None, [await store.get(ref) for ref in self.secrets.refs]))
+        await for_each(map(self.secrets.unmasked, masked), store.restore)
+        try:
+            yield
+        finally:
+            await for_each(masked, store.restore)
 
     async def copy_objects(self, store: Store, refs: Iterable[ObjectRef]) -> list[Document]:
         """Returns those that the cluster has. No object is copied twice, since an installer may have changed it."""
@@ -64,7 +94,7 @@ class LiveCluster:
                 self.forbidden.append(str(ref))
                 return
             if live:
-                await store.restore(live)
+                await store.restore(self.secrets.copy_of(live))
                 found.append(Document(live, self.origin))
 
         wanted = [ref for ref in dict.fromkeys(refs) if ref not in self.copied]

@@ -32,6 +32,7 @@ class ManifestApplier(SandboxInstaller):
         if cluster:
             copied = await cluster.copy_objects(self.store, (ObjectRef.of(one.data) for one in new.manifests))
             release.old.manifests += copied if not release.old.install else []
+            await cluster.unmask_known(self.store, (release.namespace, release.name), new.manifests)
         await self.serve_other_kinds(new.manifests, is_new=True)
         refusals = await self._apply(new.manifests, install)
         self.findings += upgrade_findings(refusals, self.refused_before)

@@ -134,6 +134,11 @@ class Run:
             await self._settle_crds(release)
         for observer in self._observers:
             self.findings += await observer.all_upgraded(context)
+        if self._cluster:
+            # Helm is done with the new charts. A password that one has only passed on is no change.
+            unmasked = self._cluster.secrets.unmasked
+            for new in (release.new for release in context.releases if release.is_live):
+                new.manifests = [replace(one, data=unmasked(one.data)) for one in new.manifests]
 
     async def roll_back(self) -> list[ReleaseResult]:
         context = self.context
@@ -288,6 +293,8 @@ class Run:
         ledger = self.context.ledger
         if release.is_rendered:
             ledger.close(RELEASES, id(release))
+        elif release.not_tried:
+            ledger.open(RELEASES, id(release), release.not_tried)
         else:
             message = "The new release could not be rendered, so its CRDs and your objects were not checked."
             ledger.open(
