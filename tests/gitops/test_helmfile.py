@@ -7,9 +7,9 @@ import pytest
 from seatrial.model.source import HelmfileOptions
 from seatrial.programs import landlock
 from tests.support.command import seatrial
-from tests.support.gitops import LOSES_COLOUR, change_since, fields_of, objects_of, warnings_of
+from tests.support.gitops import LOSES_COLOUR, change_since, fields_of, helm_release, objects_of, source, warnings_of
 from tests.support.rendering import deployed
-from tests.support.sources import widget
+from tests.support.sources import widget, write_files
 from tests.support.tools import path_with
 from tests.support.web import Files, serving
 
@@ -54,6 +54,34 @@ RELEASES = """releases:
 @pytest.fixture(autouse=True)
 def helmfile(repository, monkeypatch):
     monkeypatch.setenv("PATH", path_with("helm", "helmfile", "kustomize"))
+
+
+def test_a_release_that_only_repeats_the_bump_of_flux_is_left_to_flux(site, repository):
+    def files(version):
+        def release(name, **more):
+            spec = {"name": name, "namespace": "system", "chart": "acme/widgets", "version": version}
+            return json.dumps(spec | {"postRenderer": "yq"} | more)
+
+        listed = {
+            "a": release("widgets"),
+            "b": release("other"),
+            "c": release("edited", values=[{"size": version[2]}]),
+            "d": release("elsewhere", kubeContext="prod"),
+        }
+        flux = [helm_release(version) for _ in range(3)]
+        for one, name in zip(flux, ("widgets", "edited", "elsewhere"), strict=True):
+            one["metadata"]["name"] = name
+        top = f"repositories:\n- {{name: acme, url: {site.url}}}\nreleases:\n"
+        return {f"{folder}/helmfile.yaml": f"{top}- {line}\n" for folder, line in listed.items()} | {"flux.yaml": flux}
+
+    repository.commit(files("1.0.0") | {"charts.yaml": source("HelmRepository", url=site.url)})
+    write_files(files("1.1.0"))
+    change = change_since()
+    assert change.not_checked == ["a first install by helmfile release system/widgets, which Flux upgrades"]
+    warned = " ".join(warnings_of(change))
+    assert [name for name in ("widgets", "other", "edited", "elsewhere") if f"system/{name}" not in warned] == [
+        "widgets"
+    ]
 
 
 def values_of(node):

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from seatrial.gitops.changed_files import changed_lines, changed_paths, file_statuses
+from seatrial.gitops.changed_files import changed_lines, changed_paths, file_statuses, only_repeats
 from seatrial.gitops.comparison import Comparison, NodePair
 from seatrial.gitops.crd_pairs import CrdPair, pair_crds
 from seatrial.gitops.deletions import Deletions, render_what_may_be_lost
 from seatrial.gitops.deployable import fingerprint
 from seatrial.gitops.deployers import is_of_gitops_tool
 from seatrial.gitops.desired_state import DesiredState
+from seatrial.gitops.helmfile_releases import deployable_name
 from seatrial.gitops.lookup import Repository, content_of
 from seatrial.gitops.objects import ClusterObjects, find_edits, gather_objects
 from seatrial.gitops.references import unserved_references
@@ -81,6 +82,8 @@ class RepositoryChange:
     ledger: Ledger = field(default_factory=Ledger)
     # These stay open in the ledger until a run of the operator shows the CRDs of these groups and kinds.
     awaited: dict[object, set[tuple[str, str]]] = field(default_factory=dict)
+    # Each of these lines names something that the change does not ask to be checked.
+    not_checked: list[str] = field(default_factory=list)
 
     @property
     def pairs(self) -> list[CrdPair]:
@@ -141,6 +144,9 @@ class _Search:
             self._render_what_is_needed(cluster)
         self._places = {pair: self._location(pair) for pair in comparison.changed}
         change.inputs = {pair: self._inputs(pair) for pair in self._places}
+        for pair in [pair for pair in self._places if self._only_bootstraps(pair)]:
+            del self._places[pair], change.inputs[pair]
+            change.not_checked.append(f"a first install by {pair.node.name}, which Flux upgrades")
         for cluster in clusters:
             change.clusters[cluster] = self._in_cluster(cluster)
         alike: dict[tuple[str, str], list[tuple[object, Finding, str]]] = defaultdict(list)
@@ -152,6 +158,25 @@ class _Search:
         self._record_deployables()
         self._record_sources()
         self._record_files()
+
+    def _only_bootstraps(self, pair: NodePair) -> bool:
+        """It is a helmfile's release that cannot be rendered, and only repeats the bump of Flux's of the same name.
+
+        Flux owns that release once it runs, so Flux's is the upgrade that happens. A helmfile that names an environment
+        or a context may be for a cluster without Flux.
+        """
+        comparison, inputs = self._comparison, self._change.inputs[pair]
+        if not (pair.old and pair.new and pair.failed and inputs) or pair.node.deployable.destination:
+            return False
+        for other in self._places:
+            install = other.node.rendering.install
+            if not (install and other.versions and other.node.deployable.policy.tool == "Flux"):
+                continue
+            if pair.node.name == deployable_name(install.namespace, install.name):
+                repeats = all(only_repeats(*self._snapshots, path, other.versions) for path in inputs)
+                if repeats and not any(causes_of(comparison, other)):
+                    return True
+        return False
 
     def _render_what_is_needed(self, cluster: str) -> None:
         comparison, index = self._comparison, self._comparison.after.index

@@ -48,7 +48,7 @@ def file_statuses(comparison: Comparison, checked: Collection[VersionChange]) ->
             reason = "it is prose, or the settings of a tool"
         elif any(_is_undeployed(side, path) for side in sides):
             reason = NOT_DEPLOYED
-        elif (suspect := _suspect_line(old, new, path)) and _only_repeats(old, new, path, checked):
+        elif (suspect := _suspect_line(old, new, path)) and only_repeats(old, new, path, checked):
             status, reason = FileStatus.CHECKED, ""
         elif suspect:
             status, line = FileStatus.UNVERIFIED, suspect
@@ -78,7 +78,7 @@ def changed_lines(before: Snapshot, after: Snapshot, path: str) -> list[tuple[in
     return added + [(1, line) for line in old if line not in kept]
 
 
-def _only_repeats(old: Snapshot, new: Snapshot, path: str, checked: Collection[VersionChange]) -> bool:
+def only_repeats(old: Snapshot, new: Snapshot, path: str, checked: Collection[VersionChange]) -> bool:
     """The edit repeats a checked upgrade, as when a bot also bumps the chart in a script that sets up clusters."""
     try:
         before, after = _lines(old, path), _lines(new, path)

@@ -149,6 +149,7 @@ def _coverage(change: RepositoryChange, results: list[CheckResult], has_resource
     not_checked = ["objects that only a cluster holds"] if crds and not has_resources else []
     if without_crd := {ObjectRef.of(one.data) for cluster in clusters for one in cluster.objects.without_crd}:
         not_checked.append(f"{pluralize(len(without_crd), 'edited object')} whose CRD is not in the repository")
+    not_checked += change.not_checked
     not_checked += [line for result in results for line in result.not_checked] if results else NEVER_CHECKED
     checks = total_checks([change.ledger.counts(), *(result.checks for result in results)])
     extra = {"kubernetes": results[0].kubernetes} if results else {}

@@ -49,6 +49,11 @@ _IN_GIT = re.compile(r"git::(?P<url>.+)@(?P<folder>[^@?:]*)(?:\?ref=(?P<revision
 _VARIABLE = re.compile(r'\b(?:env|requiredEnv) +"(\w+)"')
 
 
+def deployable_name(namespace: str, release: str, environment: str = DEFAULT) -> str:
+    name = "/".join(filter(None, [namespace, release]))
+    return f"helmfile release {name}" + ("" if environment == DEFAULT else f" ({environment})")
+
+
 def is_enabled(spec: Any, state: State) -> bool:
     condition = text_at(spec, "condition")
     return not condition or value_at(state.data, ("renderedvalues", *condition.split("."))) is True
@@ -129,8 +134,7 @@ class HelmfileRelease:
 
     @property
     def _name(self) -> str:
-        name = "/".join(filter(None, [self._namespace, text_at(self.spec, "name")]))
-        return f"helmfile release {name}" + ("" if self.environment == DEFAULT else f" ({self.environment})")
+        return deployable_name(self._namespace, text_at(self.spec, "name"), self.environment)
 
     @property
     def _namespace(self) -> str:
