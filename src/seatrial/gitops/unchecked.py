@@ -7,6 +7,7 @@ from seatrial.gitops.comparison import COMMON_WORDS, Comparison, NodePair
 from seatrial.gitops.deployable import each_of, list_at, sentence, text_at, variables_remedy
 from seatrial.gitops.desired_state import Node
 from seatrial.gitops.upgrades import fails_in_helm
+from seatrial.kube.helm_releases import hook_events
 from seatrial.model.document import Document, Json, Location, group_and_kind, is_built_in
 from seatrial.model.errors import InputError
 from seatrial.model.findings import Finding
@@ -74,7 +75,7 @@ def self_installed_groups(pair: NodePair, types: Iterable[str]) -> set[str]:
     """Returns the API groups whose CRDs an upgraded operator may write when it starts. The repository has `types`."""
     if not (pair.old and pair.new and (pair.versions or _images(pair.old) != _images(pair.new))):
         return set()
-    roles = [one for one in pair.new.documents if one.data["kind"] == "ClusterRole" and not _is_hook(one)]
+    roles = [one for one in pair.new.documents if one.data["kind"] == "ClusterRole" and not hook_events(one.data)]
     rules = [rule for role in roles for rule in list_at(role.data, "rules")]
     groups: set[str] = set()
     if any(_creates_crds(rule, "apiextensions.k8s.io") for rule in rules):
@@ -86,7 +87,7 @@ def self_installed_groups(pair: NodePair, types: Iterable[str]) -> set[str]:
 
 
 def _binds_cluster_admin(document: Document) -> bool:
-    is_binding = document.data["kind"] == "ClusterRoleBinding" and not _is_hook(document)
+    is_binding = document.data["kind"] == "ClusterRoleBinding" and not hook_events(document.data)
     return is_binding and text_at(document.data, "roleRef", "name") == "cluster-admin"
 
 
@@ -111,10 +112,6 @@ def _creates_crds(rule: Json, group: str) -> bool:
     verbs, resources = set(map(str, list_at(rule, "verbs"))), list_at(rule, "resources")
     is_named = "customresourcedefinitions" in resources or ("*" in resources and group in list_at(rule, "apiGroups"))
     return is_named and not verbs.isdisjoint({"create", "*"})
-
-
-def _is_hook(document: Document) -> bool:
-    return bool(text_at(document.data, "metadata", "annotations", "helm.sh/hook"))
 
 
 def _images(node: Node) -> set[str]:

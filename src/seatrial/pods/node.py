@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from seatrial.kube.client import Retries
+from seatrial.kube.helm_releases import hook_events
 from seatrial.kube.informer import StreamingClient
 from seatrial.kube.response import ApiError
 from seatrial.kube.waiting import SANDBOX_INTERVAL, WaitTimeoutError, wait_until
@@ -100,7 +101,7 @@ class Node:
             self._earlier_cpu_seconds += ended.pod.cpu_seconds
         fresh = []
         for manifest in running_workloads(manifests):
-            if objects.is_hook(manifest) or not (workload := await self._live(manifest, namespace)):
+            if hook_events(manifest) or not (workload := await self._live(manifest, namespace)):
                 continue
             if workload["kind"] != "Job" or not self._has_run(workload):
                 fresh.append(await self._add(release, manifest, workload))

@@ -41,10 +41,6 @@ def short_hash(data: object) -> str:
     return hashlib.sha256(orjson.dumps(data, option=orjson.OPT_SORT_KEYS)).hexdigest()[:10]
 
 
-def is_hook(data: Json) -> bool:
-    return "helm.sh/hook" in as_dict(metadata_of(data).get("annotations"))
-
-
 def new_object(kind: str, namespace: str, name: str, template: Json, owner: Json | None = None) -> Json:
     """`template` gives the labels and the annotations."""
     metadata: Json = {"namespace": namespace, "name": name}

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from seatrial.model.document import Json, as_dict, metadata_of
+from seatrial.kube.helm_releases import hook_events
+from seatrial.model.document import Json, as_dict
 from seatrial.model.paths import ANY, find, value_at
 
 # Helm runs no other hook in an install, an upgrade or a rollback.
@@ -38,8 +39,8 @@ def running_workloads(manifests: Sequence[Json]) -> list[Json]:
     for data in manifests:
         if (data["apiVersion"], data["kind"]) not in _KINDS or value_at(data, ("spec", "replicas")) == 0:
             continue
-        if hooks := as_dict(metadata_of(data).get("annotations")).get("helm.sh/hook"):
-            runs = bool(_HOOKS & {hook.strip() for hook in str(hooks).split(",")})
+        if events := hook_events(data):
+            runs = bool(_HOOKS & events)
         elif data["kind"] == "StatefulSet":
             runs = not has_deployment or pod_spec(data).get("serviceAccountName", "default") in accounts
         else:

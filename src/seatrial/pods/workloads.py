@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from seatrial.kube.helm_releases import hook_events
 from seatrial.kube.informer import Informer
 from seatrial.kube.resources import Resource
 from seatrial.model.document import Json, as_dict
@@ -11,7 +12,6 @@ from seatrial.pods.objects import (
     REVISION_LABEL,
     NodeClient,
     condition,
-    is_hook,
     job_status,
     pod_status,
     revision_of,
@@ -70,11 +70,11 @@ class WorkloadStatuses:
                 return observed | dict.fromkeys((*names, "numberReady", "numberAvailable"), 1)
             case "Job":
                 has_ended = status.get("succeeded") or status.get("failed")
-                is_left_alone = is_hook(data) or spec.get("suspend") or is_really_ready is not None
+                is_left_alone = hook_events(data) or spec.get("suspend") or is_really_ready is not None
                 return None if has_ended or is_left_alone else job_status(data, True)
             case "Pod":
                 is_ours = NODE_LABEL in data["metadata"].get("labels", {})
-                return None if is_ours or is_hook(data) or "podIP" in status else self._ready_pod(data)
+                return None if is_ours or hook_events(data) or "podIP" in status else self._ready_pod(data)
             case _:
                 capacity = value_at(spec, ("resources", "requests"), {})
                 return {"phase": "Bound", "accessModes": spec.get("accessModes", []), "capacity": capacity}

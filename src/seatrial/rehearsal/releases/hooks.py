@@ -14,6 +14,7 @@ from seatrial.model.document import Document, Json, ObjectRef, as_dict
 from seatrial.model.ledger import Ledger
 from seatrial.model.paths import value_at
 from seatrial.model.rules.releases import UNVERIFIED
+from seatrial.pods.release import pod_spec
 from seatrial.rehearsal.observer import ReleaseContents, ReleaseRun
 from seatrial.rehearsal.releases.refusals import about
 from seatrial.rehearsal.releases.store import Store
@@ -104,10 +105,6 @@ def _name(hook: Document) -> str:
     return str(ObjectRef.of(hook.data).name)
 
 
-def _pod_spec(data: Json) -> Json:
-    return as_dict(value_at(data, ("spec", "template", "spec")) or data.get("spec"))
-
-
 def _upgrade_hooks(side: ReleaseContents) -> list[Document]:
     pods = (one for one in side.hooks if one.data["kind"] in ("Job", "Pod"))
     return [one for one in pods if not hook_events(one.data).isdisjoint(UPGRADE_EVENTS)]
@@ -115,7 +112,7 @@ def _upgrade_hooks(side: ReleaseContents) -> list[Document]:
 
 def _work(hook: Document, side: ReleaseContents) -> list[object]:
     """Returns what each container runs, and the scripts that the hook mounts from a ConfigMap of the release."""
-    spec, work = _pod_spec(hook.data), list[object]()
+    spec, work = pod_spec(hook.data), list[object]()
     for one in (*mappings(spec.get("initContainers")), *mappings(spec.get("containers"))):
         # With no command, the image says what runs. Its tag and its registry change all the time.
         image = re.split("[:@]", str(one.get("image")).rpartition("/")[2])[0]
@@ -139,7 +136,7 @@ def _changes_crds(release: ReleaseRun) -> bool:
 
 def _rules_of(hook: Document, release: ReleaseRun) -> Iterator[Json]:
     """Reads them from the chart, since a hook's roles are often gone once it has run."""
-    account = _pod_spec(hook.data).get("serviceAccountName", "default")
+    account = pod_spec(hook.data).get("serviceAccountName", "default")
     shipped = [one.data for one in (*release.new.hooks, *release.new.manifests)]
     roles = {(one["kind"], ObjectRef.of(one).name): mappings(one.get("rules")) for one in shipped}
     roles["ClusterRole", "cluster-admin"] = [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]
