@@ -111,7 +111,7 @@ def test_a_pull_request_shows_who_gains_and_loses_and_which_rules_no_test_reache
     assert result.json()["title"] == "old → new, on cerbos 0.51.0 → 0.55.0"
 
 
-def test_a_plain_server_shows_the_same_rules_and_its_errors_of_outputs_and_schemas_are_compared():
+def test_a_plain_server_shows_fewer_rules_and_its_errors_of_outputs_and_schemas_are_compared():
     note = HEAD + "resourcePolicy: {resource: note, version: default, %s rules: [{actions: [a], roles: [r], %s}]}"
     rule = "effect: EFFECT_ALLOW, output: {when: {ruleActivated: '%s'}}"
     schema = "schemas: {resourceSchema: {ref: 'cerbos:///note.json'}},"
@@ -139,7 +139,9 @@ def test_a_plain_server_shows_the_same_rules_and_its_errors_of_outputs_and_schem
         running_cerbos("0.55.0", new_files, schema={"enforcement": "warn"}) as (new_url, _),
     ):
         found, (answer,) = asyncio.run(work(old_url, new_url))
-    assert [str(rule.location) for rule in found.unreached if not rule.is_removed] == ["boss.yaml:8", *UNREACHED]
+    # It takes no test's token, and does not say which of the two new rules for employees lets the reader in.
+    unsure = {"boss.yaml:8", "report.yaml:10"}
+    assert {str(rule.location) for rule in found.unreached if not rule.is_removed} == {*UNREACHED, *unsure}
     output, invalid = answer.detail.values()
     assert ("missing" in output["error"], "title" in invalid[0]["message"]) == (True, True)
 

@@ -82,7 +82,7 @@ def _compile_error(launch: EngineLaunch, kind: str, fault: Json, others: int) ->
     if other := field("other_file"):
         cause = f"{field('policy')} is also defined in {launch.source.shown(other)}"
     cause = shorten(" ".join(cause.split()), 400) + (f" (and {pluralize(others, 'more error')})" if others else "")
-    if re.search(r'schema from "(https?|file):', cause):
+    if re.search(r'schema "(https?|file):', cause):
         cause += (
             f"; a policy under test can load only its own _schemas/, so copy it there or add --flag={_IGNORES_SCHEMAS}"
         )

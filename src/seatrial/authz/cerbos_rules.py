@@ -2,18 +2,19 @@
 
 A rule has a part for each of its actions and roles. Cerbos's answer names the policy, the scope and the derived roles
 that decided, but not the rule. Where several rules with a condition could have given the effect, a server whose
-policies are `marked` says which one did. Any other server leaves that open, unless the two sides' effects differ.
+policies are `marked` says which one did. Any other server leaves that open, unless only one of them has changed
+and the two sides' effects differ.
 """
 
 import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from seatrial.authz.cerbos import ALLOW, DENY, CerbosClient
+from seatrial.authz.cerbos import ALLOW, CerbosClient
 from seatrial.authz.coverage import PolicyRule, RunningPolicy
 from seatrial.authz.decisions import DecisionRequest, DecisionResult, exact_json
 from seatrial.authz.http import CallError
@@ -206,7 +207,7 @@ class _CerbosTracer:
     def __init__(self, policy: RunningPolicy) -> None:
         self._is_marked = isinstance(policy.service, MarkedService)
         self._service: CerbosClient = policy.service.marked if self._is_marked else policy.service
-        self._other = policy.other_service
+        self._other = policy.other
         documents = [document for _, document in _documents(policy.files)]
         exported = {
             (kind, document.data[kind]["name"]): as_dict(document.data[kind].get("definitions"))
@@ -232,16 +233,21 @@ class _CerbosTracer:
             effect = as_dict(result.get("actions")).get(request.body["action"])
             sure, possible = self._taking_effect(request.body, result, effect)
             reached += sure
-            if possible:
-                doubts.append((request, effect, possible))
+            changed = [part for part in possible if part.rule.key not in self._other_keys]
+            if len({part.rule.location for part in changed}) == 1:
+                doubts.append((request, effect, changed))
         if doubts:
-            answers = await self._other.ask([request for request, _, _ in doubts])
+            answers = await self._other.service.ask([request for request, _, _ in doubts])
             for (_, effect, possible), answer in zip(doubts, answers, strict=True):
                 reached += possible if answer.value != effect else []
         return [part.rule for part in reached]
 
+    @functools.cached_property
+    def _other_keys(self) -> set[Hashable]:
+        return {rule.key for rule in _CerbosTracer(self._other).rules}
+
     def _taking_effect(self, body: Json, result: Json, effect: Any) -> tuple[list[_Part], list[_Part]]:
-        """Returns the parts that surely take effect, and those of which at least one does."""
+        """Returns the parts that surely take effect, and those that may."""
         meta = as_dict(result.get("meta"))
         matched = as_dict(as_dict(meta.get("actions")).get(body["action"]))
         roles, derived = self._with_parents(body["principal"].get("roles")), _listed(meta, "effectiveDerivedRoles")
@@ -260,11 +266,9 @@ class _CerbosTracer:
         if self._is_marked:
             lines = {as_dict(output).get("val") for output in _listed(result, "outputs")}
             return sure + [part for part in conditional if str(part.rule.location.line) in lines], []
-        # A denial is also what no rule gives.
-        if effect == ALLOW and len({part.rule.location for part in giving}) == 1:
-            return sure + conditional, []
-        is_overruled = any(part.effect == ALLOW and not part.is_conditional for part in applying)
-        if effect == DENY and is_overruled and len({part.rule.location for part in giving}) == 1:
+        # A denial needs no rule, unless another rule surely allows.
+        needs_a_rule = effect == ALLOW or any(part.effect == ALLOW and not part.is_conditional for part in applying)
+        if needs_a_rule and len({part.rule.location for part in giving}) == 1:
             return sure + conditional, []
         return sure, conditional
 

@@ -29,8 +29,8 @@ class RunningPolicy(NamedTuple):
     files: Mapping[str, bytes]
     # A client from the engine's `connect`.
     service: Any
-    # `unreached_rules` sets this to the other side's client, for an engine whose trace can leave a doubt.
-    other_service: Any = None
+    # `unreached_rules` sets this to the other side, for an engine whose trace can leave a doubt.
+    other: Any = None
 
 
 class PolicyRule(NamedTuple):
@@ -116,8 +116,8 @@ async def unreached_rules(
             distinct.setdefault((entry.key, entry.file), entry)
     requests = list(distinct.values())[:MOST_TRACED]
     try:
-        old = await module.tracer(baseline._replace(other_service=candidate.service))
-        new = await module.tracer(candidate._replace(other_service=baseline.service))
+        old = await module.tracer(baseline._replace(other=candidate))
+        new = await module.tracer(candidate._replace(other=baseline))
         added, removed = changed_rules(old.rules, new.rules)
         unreached = _by_rule(await _unreached(engine, new, added, requests), is_removed=False)
         unreached += _by_rule(await _unreached(engine, old, removed, requests), is_removed=True)

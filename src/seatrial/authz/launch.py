@@ -5,6 +5,7 @@ Each engine has a module `<engine>_check` that is a `LocalEngine`.
 
 import asyncio
 import importlib
+import os
 import re
 import shutil
 import socket
@@ -162,7 +163,8 @@ class EngineLaunch:
             cwd=self.folder,
             log=log,
             out=log.with_suffix(".out"),
-            env={"HOME": home, "TMPDIR": home, **(env or {})},
+            # Without GOMAXPROCS, SpiceDB insists on reading /proc.
+            env={"HOME": home, "TMPDIR": home, "GOMAXPROCS": str(os.cpu_count() or 1), **(env or {})},
         )
         self._logs[process] = log
         return process
