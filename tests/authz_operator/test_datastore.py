@@ -1,22 +1,24 @@
 """Decisions about a datastore, as pure functions: the way through the graph, what pods start on, and the way back."""
 
 import asyncio
+import json
 from datetime import UTC, datetime
 
 import pytest
 
 from seatrial.authz import compare, spicedb
 from seatrial.authz.datastore import Replay
-from seatrial.authz.decisions import DecisionRequest, DecisionResult
+from seatrial.authz.decisions import DecisionRequest, DecisionResult, json_digest
 from seatrial.authz_operator import desired, migration, state_machine
 from seatrial.authz_operator.engines.spicedb_migrations import SpiceDbInspector
 from seatrial.authz_operator.errors import RefusedError
 from seatrial.authz_operator.planner import PlannerInput, plan_revision
 from seatrial.authz_operator.recorded_answers import RecordedAnswers
-from seatrial.authz_operator.revision import Release, ServiceRevision
+from seatrial.authz_operator.revision import Release, read_revision_data
+from seatrial.authz_operator.sources import files_of
 from seatrial.authz_operator.status import Datastore, Inspection, Phase, ServiceStatus
 from seatrial.model.limits import MIB
-from tests.authz_operator.test_planner import IDENTITY, sources
+from tests.authz_operator.test_planner import GOLDEN, IDENTITY, sources
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 V38, V52, V54 = "add-metadata-to-transaction-table", "add-index-for-transaction-gc", "populate-schema-tables"
@@ -141,7 +143,7 @@ def test_the_words_of_older_releases_are_read_too():
     assert inspector.read("b_2\nconnection refused", False) is None
 
 
-def test_old_pods_may_start_on_every_step_and_a_stored_template_keeps_its_own_variables():
+def test_old_pods_may_start_on_every_step():
     def allowed(revision, is_unconfirmed=False):
         objects = desired.workload(revision, 1, status.datastore, is_unconfirmed)
         return next(one for one in objects if one["kind"] == "ConfigMap")["data"]
@@ -156,10 +158,15 @@ def test_old_pods_may_start_on_every_step_and_a_stored_template_keeps_its_own_va
     assert list(allowed(old.data.revision).values())[:5] == [V52, HALFWAY, "unforeseen", V54, "none"]
     assert set(allowed(old.data.revision, is_unconfirmed=True).values()) == {"none"}
 
-    stored = old.data.revision.to_json()
-    assert stored["node"] == {"id": "v1.52.0", "migration": V52}
-    del stored["settings"], stored["template"]["spec"]["containers"][0]["env"][-8:]
-    assert list(allowed(ServiceRevision.model_validate(stored))) == [f"ALLOWED_MIGRATION_{n}" for n in (1, 2, 3, 4)]
+
+def test_a_service_that_an_earlier_operator_made_keeps_its_objects_and_starts_no_rollout():
+    stored = json.loads((GOLDEN / "spicedb-v1.json").read_text())
+    record, files = (files_of(secret, "Secret") for secret in stored["secrets"])
+    status, data = ServiceStatus.model_validate(stored["status"]), read_revision_data(record, files)
+    assert (status.to_json(), data.digest) == (stored["status"], status.serving.revision)
+    objects = desired.workload(data.revision, 2, status.datastore, is_unconfirmed=False)
+    assert {one["kind"]: json_digest(one) for one in objects} == stored["objects"]
+    assert sources(objects=stored["sources"], **stored["spec"]).declared == status.serving.declared
 
 
 def test_the_state_of_a_datastore_stays_with_the_revision_that_uses_it():

@@ -89,7 +89,7 @@ def differences(status):
 
 
 def test_an_upgrade_survives_a_migration_that_is_killed_halfway(node, postgres, shop):
-    declare(shop, postgres.create_database("upgrade"), OLD, replicas=2)
+    declare(shop, postgres.create_database("upgrade"), OLD, replicas=2, pod={"labels": {"app": "spicedb"}})
     shop.reaches("Serving")
     with service_client(shop) as service:
         service.relate(*RELATIONSHIPS)
@@ -122,6 +122,11 @@ def test_an_upgrade_survives_a_migration_that_is_killed_halfway(node, postgres, 
 
         shop.change(version=OLD)
         assert shop.reaches("Refused")["rollout"]["reason"] == "DowngradeRefused"
+
+        rolled_back = shop.command("authz", "rollback", "authz", "--yes")
+        assert rolled_back.returncode == 0, rolled_back.stderr
+        shop.until(lambda: (shop.status["phase"], shop.status["servingVersion"]) == ("Serving", OLD))
+        shop.until_drained()
     assert (set(client.outcomes), client.lost_writes()) == (RIGHT, [])
     assert not re.search(f"{PASSWORD}|{KEY}", shop.story() + json.dumps(shop.all("Event")))
 
