@@ -160,6 +160,28 @@ def test_a_copy_holds_the_tuples_that_decide_under_either_model(old, new):
     asyncio.run(run())
 
 
+def test_list_queries_are_compared_on_a_copy_too(old, new):
+    tuples = ["document:a#parent@folder:f", "folder:f#viewer@team:t#member", "team:t#member@user:member"]
+    tuples += ["document:b#parent@folder:open", "folder:open#viewer@user:*", "document:c#guest@user:member"]
+    old.create_store("lists", FOLDERS, *tuples, "document:d#guest@user:other")
+    declared = json.dumps(model_of(FOLDERS.replace("from parent", "from parent or guest")))
+    queries = [{"user": "user:member", "relation": "view", "type": "document"}]
+    for name, user_type in [("a", "user"), ("a", "team#member"), ("b", "user"), ("d", "user")]:
+        queries.append({"user_type": user_type, "relation": "view", "object": f"document:{name}"})
+    requests = list(read_all(openfga, in_memory({"lists.jsonl": lines(*queries).encode()})))
+
+    async def run(asked):
+        async with datastore(old, "lists") as live, datastore(new, "lists") as scratch:
+            baseline = await live.copy_to(scratch, await live.read_schema(), declared, asked, 100)
+            await scratch.write_schema(declared)
+            return [[one.value for one in await service.ask(asked)] for service in (live, baseline, scratch)]
+
+    objects = ["document:a", "document:b"]
+    assert asyncio.run(run(requests[:1])) == [[objects], [objects], [[*objects, "document:c"]]]
+    users = [["user:member"], ["team:t#member"], ["user:*"]]
+    assert asyncio.run(run(requests[1:])) == [[*users, []], [*users, []], [*users, ["user:other"]]]
+
+
 def test_a_replay_leaves_out_only_what_clients_can_have_changed(new):
     tuples = [f"document:{name}#parent@folder:{name}" for name in "abc"]
     store = new.create_store("busy", FOLDERS, *tuples, "folder:a#viewer@team:t#member", "team:t#member@user:old")
@@ -198,7 +220,8 @@ def test_a_store_file_gives_each_check_the_tuples_that_can_decide_it():
     first, second, listed = read_all(openfga, in_memory({name: text.encode() for name, text in files.items()}))
     conditional = tuple_of("doc:1#view@team:t#member", condition={"name": "before", "context": {"end": 5}})
     assert first.body["tuples"] == [conditional, tuple_of("team:t#member@user:a")]
-    assert (second.body["tuples"], listed.reason) == ([tuple_of("doc:2#view@user:*")], "listQueries")
+    assert second.body["tuples"] == [tuple_of("doc:2#view@user:*")]
+    assert (len(listed.body["tuples"]), listed.expect) == (3, ["doc:1"])
 
 
 @pytest.mark.parametrize(
@@ -206,7 +229,7 @@ def test_a_store_file_gives_each_check_the_tuples_that_can_decide_it():
     [
         ('{"user": "ann", "relation": "view", "object": "doc:1"}', ":1: expected `user` with a value such as user:ann"),
         (lines(MEMBER, MEMBER | {"expected": True}), ":2: unknown key expected"),
-        (lines(MEMBER | {"expect": "yes"}), ":1: expect is true or false"),
+        (lines(MEMBER | {"expect": "yes"}), ":1: a check expects true or false"),
         ("tests:\n- name: a\n  checks: []\n", ":3: unknown key checks"),
         ("name: a\ntuple_file: gone.yaml\n", ":2: there is no file gone.yaml"),
         (

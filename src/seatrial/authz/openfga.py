@@ -1,4 +1,4 @@
-"""OpenFGA, through BatchCheck. Every check of a comparison names one authorization model, and bypasses the caches.
+"""OpenFGA, through its HTTP API. Every request of a comparison names one authorization model, and bypasses the caches.
 
 An address can end as OpenFGA's own paths do: `/stores/NAME_OR_ID`, and then `/authorization-models/ID`.
 """
@@ -16,7 +16,7 @@ from seatrial.authz.decisions import DecisionRequest, DecisionResult, exact_json
 from seatrial.authz.engine import Endpoint
 from seatrial.authz.http import CallError, JsonClient
 from seatrial.authz.openfga_model import Model
-from seatrial.authz.openfga_requests import TUPLE_KEY, read
+from seatrial.authz.openfga_requests import TUPLE_KEY, is_check, read
 from seatrial.model.document import Json, as_dict
 from seatrial.model.text import pluralize
 
@@ -46,7 +46,9 @@ def batches(requests: Iterable[DecisionRequest]) -> Iterator[Sequence[DecisionRe
 
 def describe(request: DecisionRequest) -> str:
     body = request.body
-    text = f"{body['user']} as {body['relation']} of {body['object']}"
+    text = f"{body.get('object') or body['type']}#{body['relation']}@{body.get('user') or body['user_type']}"
+    if not is_check(body):
+        text = f"the {'objects' if 'type' in body else 'users'} of {text}"
     if "store" in body:
         text += f" in store {body['store']}"
     if "contextual_tuples" in body:
@@ -75,6 +77,11 @@ class Store:
         return await self.http.post(f"/stores/{self.id}/{action}", body | pinned)
 
     async def ask(self, batch: Sequence[DecisionRequest]) -> list[DecisionResult]:
+        checks = [request for request in batch if is_check(request.body)]
+        answers = iter(await self._ask_checks(checks) if checks else [])
+        return [next(answers) if is_check(request.body) else await self.ask_one(request) for request in batch]
+
+    async def _ask_checks(self, batch: Sequence[DecisionRequest]) -> list[DecisionResult]:
         checks = [self._check(request) | {"correlation_id": str(index)} for index, request in enumerate(batch)]
         try:
             results = as_dict((await self.post("batch-check", {"checks": checks} | FRESH)).get("result"))
@@ -84,7 +91,7 @@ class Store:
                 return [await self.ask_one(request) for request in batch]
             # One bad check, or a lower limit on the server, refuses the whole call.
             if failure.status == 400 and (half := len(batch) // 2):
-                return await self.ask(batch[:half]) + await self.ask(batch[half:])
+                return await self._ask_checks(batch[:half]) + await self._ask_checks(batch[half:])
             return [failure.answer] * len(batch)
         answers = []
         for index, request in enumerate(batch):
@@ -96,18 +103,34 @@ class Store:
 
     async def ask_one(self, request: DecisionRequest) -> DecisionResult:
         try:
-            return _answer(await self.post("check", self._check(request) | FRESH))
+            if is_check(request.body):
+                return _answer(await self.post("check", self._check(request) | FRESH))
+            names = await (self._list_objects if "type" in request.body else self._list_users)(request.body)
+            return DecisionResult(sorted(set(names)), allows=bool(names))
         except CallError as failure:
             return failure.answer._replace(is_unknown=bool(_IS_UNKNOWN_NAME(failure.answer.error)))
 
+    async def _list_objects(self, body: Json) -> list[str]:
+        call = {key: body[key] for key in ("user", "relation", "type")} | self._context(body)
+        return [str(name) for name in (await self.post("list-objects", call | FRESH)).get("objects") or []]
+
+    async def _list_users(self, body: Json) -> list[str]:
+        call = self._context(body) | {"relation": body["relation"], "contextual_tuples": self._tuples(body)}
+        call["object"] = dict(zip(("type", "id"), body["object"].split(":", 1), strict=True))
+        call["user_filters"] = [dict(zip(("type", "relation"), body["user_type"].split("#", 1), strict=False))]
+        return [_user_name(as_dict(user)) for user in (await self.post("list-users", call | FRESH)).get("users") or []]
+
     def _check(self, request: DecisionRequest) -> Json:
-        body = request.body
-        check: Json = {"tuple_key": {key: body[key] for key in TUPLE_KEY}}
-        if "context" in body:
-            check["context"] = body["context"]
-        if tuples := [*body.get("contextual_tuples", ()), *filter(self.model.admits, body.get("tuples", ()))]:
-            check["contextual_tuples"] = {"tuple_keys": tuples}
-        return check
+        return {"tuple_key": {key: request.body[key] for key in TUPLE_KEY}} | self._context(request.body)
+
+    def _context(self, body: Json) -> Json:
+        fields = {"context": body["context"]} if "context" in body else {}
+        if tuples := self._tuples(body):
+            fields["contextual_tuples"] = {"tuple_keys": tuples}
+        return fields
+
+    def _tuples(self, body: Json) -> list[Json]:
+        return [*body.get("contextual_tuples", ()), *filter(self.model.admits, body.get("tuples", ()))]
 
 
 class OpenFgaClient:
@@ -185,6 +208,11 @@ class OpenFgaClient:
             if not (page.get("stores") and page.get("continuation_token")):
                 return
             query = query | {"continuation_token": page["continuation_token"]}
+
+
+def _user_name(user: Json) -> str:
+    parts = as_dict(user.get("object") or user.get("userset") or user.get("wildcard"))
+    return f"{parts.get('type')}:{parts.get('id', '*')}" + (f"#{parts['relation']}" if parts.get("relation") else "")
 
 
 def _answer(result: Json) -> DecisionResult:

@@ -4,7 +4,8 @@ OpenFGA has no snapshots. So both models are asked on one copy, and its log of c
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
@@ -15,10 +16,10 @@ from seatrial.authz.decisions import DecisionRequest, DecisionResult, exact_json
 from seatrial.authz.engine import DecisionService
 from seatrial.authz.http import CallError, JsonClient
 from seatrial.authz.openfga import CONCURRENCY, FRESH, NoModelError, OpenFgaClient, Store, is_id
-from seatrial.authz.openfga_model import Model
+from seatrial.authz.openfga_model import Model, type_of
 from seatrial.authz.openfga_requests import TUPLE_KEY, TupleIndex, object_of
 from seatrial.kube.concurrency import for_each
-from seatrial.model.document import Json, as_dict
+from seatrial.model.document import Json
 from seatrial.model.errors import SeatrialError
 
 _PAGE = 100
@@ -85,7 +86,7 @@ class OpenFgaDatastore(OpenFgaClient):
         affected = {
             request.key
             for request in (own if changed else [])
-            if not keys.isdisjoint(map(_key, index.deciding(request.body["user"], request.body["object"])))
+            if not keys.isdisjoint(map(_key, index.deciding(request.body)))
         }
         return Replay([pair for pair in answered if pair[0].key not in affected], is_exact=len(own) == len(requests))
 
@@ -184,35 +185,90 @@ async def read_reachable(
     store: Store, models: Sequence[Model], requests: Sequence[DecisionRequest], most: int
 ) -> list[Json]:
     """Returns the tuples that can decide one of `requests` under one of `models`. A store may hold far more."""
-    users = {object_of(request.body["user"]) for request in requests}
-    found: dict[tuple[str, ...], Json] = {}
-    pending = {request.body["object"] for request in requests}
+    reader, bodies = _TupleReader(store, models, most), [request.body for request in requests]
+    sent = list(sent_with(requests))
+    await reader.from_objects([body for body in bodies if "object" in body], sent)
+    if users := {body["user"] for body in bodies if "type" in body}:
+        await reader.from_users(users, sent)
+    return list(reader.found.values())
 
-    def follow(one: Json) -> bool:
-        if leads_on := "#" in one["user"] or any(model.is_parent(one) for model in models):
-            pending.add(object_of(one["user"]))
-        return leads_on
 
-    async def read(target: str) -> None:
-        call: Json = {"tuple_key": {"object": target}, "page_size": _PAGE} | FRESH
+class _TupleReader:
+    def __init__(self, store: Store, models: Sequence[Model], most: int) -> None:
+        self._store, self._models, self._most = store, models, most
+        self.found: dict[tuple[str, ...], Json] = {}
+
+    async def from_objects(self, bodies: list[Json], sent: list[Json]) -> None:
+        """Follows usersets and parents. Of the plain users, only those that are asked about matter."""
+        users = {object_of(body["user"]) for body in bodies if "user" in body}
+        listed_types = {body["user_type"] for body in bodies if "user_type" in body}
+
+        async def read(target: str) -> set[str]:
+            further = set()
+            async for one in self._read({"object": target}):
+                user = one["user"]
+                if self._leads_on(one):
+                    further.add(object_of(user))
+                if self._leads_on(one) or user in users or user.endswith(":*") or type_of(user) in listed_types:
+                    self._keep(one)
+            return further
+
+        starts = {body["object"] for body in bodies} | {object_of(one["user"]) for one in sent if self._leads_on(one)}
+        await _visit_all(starts, read)
+
+    async def from_users(self, users: set[str], sent: list[Json]) -> None:
+        """Follows tuples backwards, since ListObjects names no object to start from."""
+        # For each type: the relations of its usersets, if any, and the types that a tuple can give those to.
+        holders: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for name, rule in (item for model in self._models for item in model.rules.items()):
+            for user_type in rule.get("users", ()):
+                kind, _, relation = user_type.partition(" with ")[0].partition("#")
+                holders[type_of(kind)].add((relation, object_of(name)))
+
+        async def read(subject: str) -> set[str]:
+            further = set()
+            for relation, holder in holders[type_of(subject)]:
+                if relation and subject.endswith(":*"):
+                    continue
+                async for one in self._read(
+                    {"user": f"{subject}#{relation}".removesuffix("#"), "object": f"{holder}:"}
+                ):
+                    self._keep(one)
+                    further.add(one["object"])
+            return further
+
+        wildcards = {f"{type_of(user)}:*" for user in users}
+        await _visit_all({*map(object_of, users), *wildcards, *(one["object"] for one in sent)}, read)
+
+    def _leads_on(self, relationship: Json) -> bool:
+        return "#" in relationship["user"] or any(model.is_parent(relationship) for model in self._models)
+
+    def _keep(self, relationship: Json) -> None:
+        self.found[_key(relationship)] = {key: value for key, value in relationship.items() if value}
+        if len(self.found) > self._most:
+            raise TooLargeError(f"The requests reach more than {self._most:,} tuples, the limit for a copy")
+
+    async def _read(self, pattern: Json) -> AsyncIterator[Json]:
+        call: Json = {"tuple_key": pattern, "page_size": _PAGE} | FRESH
         while True:
-            page = await store.http.post(f"/stores/{store.id}/read", call)
-            for one in (as_dict(item["key"]) for item in page.get("tuples") or []):
-                if follow(one) or one["user"] in users or one["user"].endswith(":*"):
-                    found[_key(one)] = {key: value for key, value in one.items() if value}
-            if len(found) > most:
-                raise TooLargeError(f"The requests reach more than {most:,} tuples, the limit for a copy")
+            page = await self._store.http.post(f"/stores/{self._store.id}/read", call)
+            for item in page.get("tuples") or []:
+                yield item["key"]
             if not page.get("continuation_token"):
                 return
             call["continuation_token"] = page["continuation_token"]
 
-    for one in sent_with(requests):
-        follow(one)
-    seen: set[str] = set()
-    while targets := sorted(pending - seen):
-        seen.update(targets)
-        await for_each(targets, read, CONCURRENCY)
-    return list(found.values())
+
+async def _visit_all(starts: set[str], visit: Callable[[str], Awaitable[set[str]]]) -> None:
+    """Visits each name once. A visit returns further names."""
+    known, seen = set(starts), set[str]()
+
+    async def extend(name: str) -> None:
+        known.update(await visit(name))
+
+    while names := sorted(known - seen):
+        seen.update(names)
+        await for_each(names, extend, CONCURRENCY)
 
 
 def sent_with(requests: Iterable[DecisionRequest]) -> Iterator[Json]:

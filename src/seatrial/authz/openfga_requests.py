@@ -1,6 +1,8 @@
-"""Reads OpenFGA's checks from JSON Lines, from its request log, and from the tests of store files (`.fga.yaml`).
+"""Reads OpenFGA's requests from JSON Lines, from its request log, and from the tests of store files (`.fga.yaml`).
 
-A check's `contextual_tuples` are sent as they are. Its `tuples` come from a store file, and stand for stored ones.
+A check has a `user` and an `object`. ListObjects has a `type` in place of the object, and ListUsers a `user_type` in
+place of the user. A request's `contextual_tuples` are sent as they are.
+Its `tuples` come from a store file, and stand for stored ones.
 """
 
 import contextlib
@@ -10,7 +12,7 @@ import itertools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from seatrial.authz.decisions import ABSENT, NOT_A_DECISION, DecisionRequest, RequestEntry, SkippedRequest, parse_json
@@ -19,13 +21,36 @@ from seatrial.model.document import Json, as_dict
 from seatrial.model.errors import InputError
 
 TUPLE_KEY = ("user", "relation", "object")
-_LIST_QUERY = SkippedRequest("listQueries")
+_MOST_CONTEXTUAL_TUPLES = 100
+_LOGGED_LIST, _TOO_MANY_TUPLES = SkippedRequest("loggedListQueries"), SkippedRequest("testsWithTooManyTuples")
 _LIST_METHODS = ("ListObjects", "StreamedListObjects", "ListUsers")
 _STORE_FILE_KEYS = {"tests", "model", "model_file", "tuple_file", "tuple_files", "tuples"}
-_KEYS = {*TUPLE_KEY, "tuple_key", "checks", "context", "contextual_tuples", "store", "store_id", "expect"}
+_KEYS = {
+    *TUPLE_KEY,
+    "type",
+    "user_type",
+    "tuple_key",
+    "checks",
+    "context",
+    "contextual_tuples",
+    "store",
+    "store_id",
+    "expect",
+}
 _IGNORED = {"authorization_model_id", "consistency", "correlation_id", "trace", "name", "description", "comment"}
-_TEST_KEYS = {"name", "description", "tuples", "tuple_file", "check", "list_objects", "list_users"}
-_CHECK_KEYS = {"user", "users", "object", "objects", "context", "assertions"}
+_TEST_KEYS = {"tuples", "tuple_file"}
+_QUERY_KEYS = {
+    "check": {"user", "users", "object", "objects", "context", "assertions"},
+    "list_objects": {"user", "type", "context", "assertions"},
+    "list_users": {"object", "user_filter", "context", "assertions"},
+}
+_EXAMPLES = {
+    "user": "user:ann",
+    "relation": "viewer",
+    "object": "document:plan",
+    "type": "document",
+    "user_type": "user",
+}
 _SHAPE = 'expected a check such as {"user": "user:ann", "relation": "viewer", "object": "document:plan"}'
 # A file of tuples looks like a file of checks, so only its name tells them apart.
 _HOLDS_NO_CHECKS = re.compile(r"(\.fga|\.mod|\.csv|tuples?[^/]*(?<!\.fga)\.(jsonl?|ya?ml))$", re.IGNORECASE).search
@@ -45,7 +70,7 @@ def read(file: RequestFile) -> Iterator[RequestEntry]:
         elif not (is_json_model(data) or "condition" in data):
             if unknown := data.keys() - _KEYS - _IGNORED:
                 raise record.error(f"unknown key {min(unknown)}; {_SHAPE}", min(unknown))
-            yield from _checks(data, record)
+            yield from _requests(data, record)
 
 
 def is_store_file(data: Json) -> bool:
@@ -83,19 +108,27 @@ def object_of(user: str) -> str:
     return user.partition("#")[0]
 
 
+def is_check(body: Json) -> bool:
+    return "user" in body and "object" in body
+
+
 class TupleIndex:
     def __init__(self, tuples: Iterable[Json]) -> None:
         self.by_object: dict[str, list[Json]] = defaultdict(list)
         for one in {tuple(one[key] for key in TUPLE_KEY): one for one in tuples}.values():
             self.by_object[one["object"]].append(one)
 
-    def deciding(self, user: str, target: str) -> list[Json]:
-        """Returns the tuples that can decide a check, under any model. OpenFGA takes only 100 with a request."""
-        found, objects, seen = [], [target], {target}
+    def deciding(self, body: Json) -> list[Json]:
+        """Returns the tuples that can decide a request, under any model."""
+        if "object" in body:
+            objects = [body["object"]]
+        else:
+            objects = [name for name in self.by_object if name.startswith(f"{body['type']}:")]
+        found, seen, user = [], set(objects), object_of(body.get("user", ""))
         while objects:
             for one in self.by_object.get(objects.pop(), ()):
                 subject = object_of(one["user"])
-                if subject in self.by_object or subject == object_of(user) or subject.endswith(":*"):
+                if not user or subject == user or subject in self.by_object or subject.endswith(":*"):
                     found.append(one)
                     if subject not in seen:
                         seen.add(subject)
@@ -109,14 +142,15 @@ def _logged(record: RequestRecord) -> list[RequestEntry]:
     if method in ("Check", "BatchCheck") and isinstance(request, dict) and not record.data.get("grpc_code"):
         # The health service has a method of the same name.
         with contextlib.suppress(InputError):
-            return list(_checks(request, record))
-    return [_LIST_QUERY if method in _LIST_METHODS else NOT_A_DECISION]
+            return list(_requests(request, record))
+    # A real list may be cut off at the server's limit, and then differs from one call to the next.
+    return [_LOGGED_LIST if method in _LIST_METHODS else NOT_A_DECISION]
 
 
-def _checks(data: Json, record: RequestRecord) -> Iterator[DecisionRequest]:
+def _requests(data: Json, record: RequestRecord) -> Iterator[DecisionRequest]:
     store = data.get("store") or data.get("store_id")
     for check in map(as_dict, _items(data, "checks", record) if "checks" in data else [data]):
-        body = _tuple_key(check.get("tuple_key", check), record) | _context(check, record)
+        body = _question(as_dict(check.get("tuple_key", check)), record) | _context(check, record)
         holder, key = check, "contextual_tuples"
         if isinstance(check.get(key), dict):
             holder, key = check[key], "tuple_keys"
@@ -125,8 +159,8 @@ def _checks(data: Json, record: RequestRecord) -> Iterator[DecisionRequest]:
         if store:
             body["store"] = str(store)
         expect = check.get("expect", data.get("expect", ABSENT))
-        if expect is not ABSENT and not isinstance(expect, bool):
-            raise record.error("expect is true or false", "expect")
+        if expect is not ABSENT:
+            expect = _expected(body, expect, record, "expect")
         yield DecisionRequest(body, record.file, record.line, expect)
 
 
@@ -134,29 +168,57 @@ def _tests(record: RequestRecord, file: RequestFile) -> Iterator[RequestEntry]:
     shared = tuples_of(record, file, record.data)
     for number, test in enumerate(_items(record.data, "tests", record)):
         path = ("tests", number)
-        _require_keys(test, _TEST_KEYS, record, *path)
+        _require_keys(test, {*_TEST_KEYS, *_QUERY_KEYS}, record, *path)
         index = TupleIndex([*shared, *tuples_of(record, file, test, *path)])
-        for position, check in enumerate(_items(test, "check", record, *path)):
-            yield from _assertions(check, index, record, *path, "check", position)
-        for query in _items(test, "list_objects", record, *path) + _items(test, "list_users", record, *path):
-            yield from [_LIST_QUERY] * len(as_dict(as_dict(query).get("assertions")))
+        for kind in _QUERY_KEYS:
+            for position, query in enumerate(_items(test, kind, record, *path)):
+                yield from _assertions(kind, query, index, record, *path, kind, position)
 
 
-def _assertions(check: Any, index: TupleIndex, record: RequestRecord, *path: str | int) -> Iterator[DecisionRequest]:
-    _require_keys(check, _CHECK_KEYS, record, *path)
-    users, objects = (
-        [*filter(None, [check.get(key)]), *_items(check, f"{key}s", record, *path)] for key in ("user", "object")
-    )
-    if not (users and objects and isinstance(check.get("assertions"), dict)):
+def _assertions(
+    kind: str, query: Any, index: TupleIndex, record: RequestRecord, *path: str | int
+) -> Iterator[RequestEntry]:
+    _require_keys(query, _QUERY_KEYS[kind], record, *path)
+    subjects = _subjects(kind, query, record, *path)
+    if not (subjects and isinstance(query.get("assertions"), dict)):
         raise record.error("a check needs a user, an object and assertions", *path)
-    for user, target, (relation, expect) in itertools.product(users, objects, check["assertions"].items()):
-        if not isinstance(expect, bool):
-            raise record.error("an assertion is true or false", *path, "assertions", relation)
-        body = _tuple_key({"user": user, "relation": relation, "object": target}, record, *path)
-        body |= _context(check, record, *path)
+    for subject, (relation, expect) in itertools.product(subjects, query["assertions"].items()):
+        place = (*path, "assertions", relation)
+        body = _question(subject | {"relation": relation}, record, *path) | _context(query, record, *path)
+        expected = _expected(body, as_dict(expect).get("users") if kind == "list_users" else expect, record, *place)
         if index.by_object:
-            body["tuples"] = index.deciding(user, target)
-        yield DecisionRequest(body, record.file, record.line_of(*path, "assertions", relation), expect)
+            body["tuples"] = index.deciding(body)
+        if len(body.get("tuples", ())) > _MOST_CONTEXTUAL_TUPLES:
+            yield _TOO_MANY_TUPLES
+        else:
+            yield DecisionRequest(body, record.file, record.line_of(*place), expected)
+
+
+def _subjects(kind: str, query: Json, record: RequestRecord, *path: str | int) -> list[Json]:
+    """Returns all of each request but its relation."""
+    if kind == "list_objects":
+        return [{"user": query.get("user"), "type": query.get("type")}]
+    if kind == "list_users":
+        if len(filters := _items(query, "user_filter", record, *path)) != 1:
+            raise record.error("user_filter must have one entry", *path)
+        user_type = "#".join(
+            str(as_dict(filters[0])[key]) for key in ("type", "relation") if as_dict(filters[0]).get(key)
+        )
+        return [{"object": query.get("object"), "user_type": user_type}]
+    users, objects = (
+        [*filter(None, [query.get(key)]), *_items(query, f"{key}s", record, *path)] for key in ("user", "object")
+    )
+    return [{"user": user, "object": target} for user, target in itertools.product(users, objects)]
+
+
+def _expected(body: Json, expect: Any, record: RequestRecord, *path: str | int) -> bool | list[str]:
+    if is_check(body):
+        if not isinstance(expect, bool):
+            raise record.error("a check expects true or false", *path)
+        return expect
+    if not isinstance(expect or [], list):
+        raise record.error("a list query expects a list", *path)
+    return sorted(set(map(str, expect or [])))
 
 
 def _csv_records(file: RequestFile) -> Iterator[RequestRecord]:
@@ -182,7 +244,7 @@ def _csv_records(file: RequestFile) -> Iterator[RequestRecord]:
 
 
 def _tuple(data: Any, record: RequestRecord, *path: str | int) -> Json:
-    found = _tuple_key(data, record, *path)
+    found = _fields(data, TUPLE_KEY, record, *path)
     if condition := data.get("condition"):
         if not isinstance(as_dict(condition).get("name"), str):
             raise record.error("a condition needs a name", *path, "condition")
@@ -190,12 +252,16 @@ def _tuple(data: Any, record: RequestRecord, *path: str | int) -> Json:
     return found
 
 
-def _tuple_key(data: Any, record: RequestRecord, *path: str | int) -> Json:
-    found = {key: as_dict(data).get(key) for key in TUPLE_KEY}
+def _question(data: Json, record: RequestRecord, *path: str | int) -> Json:
+    keys = ("user_type" if "user_type" in data else "user", "relation", "type" if "type" in data else "object")
+    return _fields(data, TUPLE_KEY if {"user_type", "type"} <= set(keys) else keys, record, *path)
+
+
+def _fields(data: Any, keys: Sequence[str], record: RequestRecord, *path: str | int) -> Json:
+    found = {key: as_dict(data).get(key) for key in keys}
     for key, value in found.items():
-        if not isinstance(value, str) or not value or (key != "relation" and ":" not in value):
-            example = {"user": "user:ann", "relation": "viewer", "object": "document:plan"}[key]
-            raise record.error(f"expected `{key}` with a value such as {example}", *path)
+        if not isinstance(value, str) or not value or (":" in value) != (":" in _EXAMPLES[key]):
+            raise record.error(f"expected `{key}` with a value such as {_EXAMPLES[key]}", *path)
     return found
 
 

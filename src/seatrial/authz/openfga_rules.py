@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from seatrial.authz.coverage import PolicyRule, RunningPolicy
 from seatrial.authz.decisions import DecisionRequest, exact_json
-from seatrial.authz.openfga import OpenFgaClient
+from seatrial.authz.openfga import OpenFgaClient, Store
 from seatrial.authz.openfga_datastore import MOST_READ, calling, read_reachable, sent_with
 from seatrial.authz.openfga_model import COMPUTED, FROM, Model, operands, read_model, relation_of, type_of, user_type_of
-from seatrial.authz.openfga_requests import TupleIndex
+from seatrial.authz.openfga_requests import TupleIndex, is_check
 from seatrial.authz.request_files import in_memory
 from seatrial.model.document import Json, Location
 from seatrial.model.errors import SeatrialError
@@ -47,6 +47,7 @@ class _Tracer:
                 store, requests = await self.client.pinned(name), [batch[index] for index in indexes]
                 if store.model.digest != self.model.digest:
                     continue
+                requests = await _as_checks(store, requests)
                 stored = TupleIndex(await read_reachable(store, [self.model], requests, MOST_READ))
                 for request in requests:
                     parts |= _reached(self.model, [stored, TupleIndex(sent_with([request]))], request.body)
@@ -69,6 +70,16 @@ async def tracer(policy: RunningPolicy) -> _Tracer:
         for part in _parts(rule):
             rules[name, part] = PolicyRule(name, part, location, part)
     return _Tracer(client, model, rules)
+
+
+async def _as_checks(store: Store, requests: list[DecisionRequest]) -> list[DecisionRequest]:
+    """A list query stands for a check of each name in its answer."""
+    checks = [request for request in requests if is_check(request.body)]
+    for query in (request for request in requests if not is_check(request.body)):
+        answer, key = await store.ask_one(query), "object" if "type" in query.body else "user"
+        body = {name: value for name, value in query.body.items() if name not in ("type", "user_type")}
+        checks += [query._replace(body=body | {key: name}) for name in (answer.value if answer.allows else [])]
+    return checks
 
 
 def _parts(rule: Json) -> list[str]:
