@@ -75,6 +75,8 @@ def test_access_that_stops_with_a_release_is_found(check):
     [
         ({"model.fga": MODEL.replace("not banned", "not blocked")}, "new/model.fga:14: OpenFGA refuses the model"),
         ({"model.fga": MODEL.replace("team#member", "group#member")}, "new/model.fga:12: OpenFGA refuses the model"),
+        ({"model.fga": MODEL + "    define team: [team]\n    define own: x from team\n"}, "new/model.fga:16: "),
+        ({"model.fga": MODEL.replace("team#member]", "user with late]")}, "new/model.fga:12: "),
         ({"model.fga": MODEL + "condition late(x: int) { y > 1 }\n"}, "new/model.fga:15: OpenFGA refuses the model"),
         (
             {"documents.fga.yaml": TESTS.replace("relation: banned", "relation: baned")},

@@ -137,7 +137,7 @@ def test_a_model_is_found_in_each_form_that_users_keep():
         ({"core.fga": MODULES["core.fga"]}, "core.fga: is a module, and there is no fga.mod"),
         ({"core.fga": MODULES["core.fga"], "fga.mod": MOD}, "fga.mod:4: there is no file more/wiki.fga"),
         (MODULES | {"core.fga": "module a\ntype doc", "fga.mod": MOD}, "wiki.fga:5: no module defines the type team"),
-        ({"README.md": "model"}, "the folder holds no OpenFGA model"),
+        ({"README.md": "model"}, "the folder: holds no OpenFGA model"),
     ],
 )
 def test_a_bad_model_is_refused_with_its_place(files, message):

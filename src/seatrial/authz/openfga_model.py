@@ -12,7 +12,7 @@ from seatrial.authz.openfga_dsl import ModelFile, parse_dsl
 from seatrial.authz.openfga_requests import is_json_model, is_store_file, referenced_file
 from seatrial.authz.request_files import RequestFile, RequestRecord
 from seatrial.model.document import Json, Location, as_dict
-from seatrial.model.errors import InputError, SeatrialError
+from seatrial.model.errors import InputError
 
 _DOCUMENTS = (".json", ".yaml", ".yml")
 COMPUTED, FROM = "computedUserset", "tupleToUserset"
@@ -71,20 +71,26 @@ class Model:
         quoted = re.findall(r"'([^']+)'", message)
         names = [f"{kind}#{relation}" for relation in quoted for kind in quoted]
         names += [f"condition {word}" for word in words if "condition" in words]
+        # Often it names only what is undefined, and not the relation that uses it.
+        names += [name for name in self.locations if not set(self._undefined_in(name)).isdisjoint(words)]
         location = next((self.locations[name] for name in [*names, *quoted] if name in self.locations), None)
-        return (location or self._first_use(words, quoted) or Location(self.file)).error(message)
+        return (location or Location(self.file)).error(message)
 
-    def _first_use(self, words: list[str], quoted: list[str]) -> Location | None:
-        """The server names what is undefined, and not the relation that uses it."""
-        for name, location in self.locations.items():
-            if "#" not in name:
+    def _undefined_in(self, name: str) -> Iterator[str]:
+        rule, kind = self.rules.get(name, {}), name.partition("#")[0]
+        for condition in (user_type.partition(" with ")[2] for user_type in rule.get("users", ())):
+            if condition and f"condition {condition}" not in self.rules:
+                yield condition
+        for form, leaf in operands(rule.get("rewrite", {})):
+            if form not in (COMPUTED, FROM):
                 continue
-            rule = self.rules[name]
-            used = {f"{name.partition('#')[0]}#{relation}" for relation in _names_in(rule["rewrite"])}
-            conditions = {user.partition(" with ")[2] for user in rule["users"]}
-            if not used.isdisjoint([*quoted, *words]) or ("condition" in words and not conditions.isdisjoint(words)):
-                return location
-        return None
+            own = f"{kind}#{leaf.get('tupleset', leaf)['relation']}"
+            if own not in self.rules:
+                yield own
+            elif form == FROM:
+                relation, parents = leaf[COMPUTED]["relation"], self.rules[own]["users"]
+                if not any(f"{parent.partition(' ')[0]}#{relation}" in self.rules for parent in parents):
+                    yield relation
 
 
 def type_of(name: str) -> str:
@@ -110,7 +116,7 @@ def read_model(files: Sequence[RequestFile], where: str) -> Model:
             raise InputError(models[1].file, None, f"is a second model, beside {models[0].file}; a store has only one")
         if models:
             return models[0]
-    raise SeatrialError(f"{where} holds no OpenFGA model: a .fga file, an fga.mod, a store file or a model in JSON")
+    raise InputError(where, None, "holds no OpenFGA model: a .fga file, an fga.mod, a store file or a model in JSON")
 
 
 def store_files(files: Iterable[RequestFile]) -> Iterator[tuple[RequestRecord, RequestFile]]:
@@ -125,12 +131,6 @@ def operands(rewrite: Json) -> Iterator[tuple[str, Json]]:
                 yield from operands(child)
         else:
             yield kind, content
-
-
-def _names_in(rewrite: Json) -> Iterator[str]:
-    for kind, leaf in operands(rewrite):
-        if kind in (COMPUTED, FROM):
-            yield leaf.get("tupleset", leaf)["relation"]
 
 
 def _user_type(reference: Json) -> str:
