@@ -8,6 +8,7 @@ import json
 import aiohttp
 import pytest
 
+from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY
 from tests.support.authz import example, lines
 from tests.support.engines import KEY
 from tests.support.node_programs import succeed
@@ -20,6 +21,7 @@ MODEL = example("openfga/policy")["model.fga"]
 WIDER = MODEL.replace(" but not banned", "")
 MEMBER, OUTCAST = "document:plan#view@user:member", "document:plan#view@user:outcast"
 TUPLES = [f"document:plan#{one}" for one in ("reader@user:member", "reader@user:outcast", "banned@user:outcast")]
+RIGHT_ANSWERS = {("write", None), ("written", True), ("member", True), ("outcast", False)}
 _MOST_WRITES = 3000
 _REVISION = "select max(version_id) from goose_db_version"
 _IS_INDEX_VALID = "select indisvalid from pg_index where indexrelid = to_regclass('idx_user_lookup')"
@@ -45,15 +47,15 @@ def sql(postgres, shop):
     return lambda statements: postgres.sql(shop.namespace, statements)
 
 
-def declare(shop, model=MODEL, checks=(MEMBER, OUTCAST), replicas=1, **settings):
+def declare(shop, model=MODEL, checks=(MEMBER, OUTCAST), store="documents", migration=None, **spec):
     shop.start()
     shop.config_map("policy", {"model.fga": model})
     shop.config_map("requests", {"checks.jsonl": lines(*map(tuple_of, checks))})
-    settings |= {"datastore": "postgres", "secret": "openfga", "store": "documents"}
+    settings = {"datastore": "postgres", "secret": "openfga", "store": store, "migration": migration or {}}
     timing = {"watch": "1s", "drain": "1s", "recheck": "2s"}
     # On a busy machine, a check can take more than the usual three seconds.
-    pods = {"image": "local/openfga", "replicas": replicas, "flags": ["--request-timeout=60s"]}
-    shop.declare(engine="openfga", version=OLD, openfga=settings, rollout=timing, **pods)
+    pods = {"version": OLD, "image": "local/openfga", "replicas": 1, "flags": ["--request-timeout=60s"]}
+    shop.declare(engine="openfga", openfga=settings, rollout=timing, **pods | spec)
 
 
 def serving_store(shop, *tuples):
@@ -167,7 +169,7 @@ def test_a_model_and_a_killed_migration_cost_no_answer_and_no_write(node, shop, 
         assert shop.reaches("Serving")["servingVersion"] == NEW
         assert (sql(_REVISION), sql(_IS_INDEX_VALID)) == ("6", "t")
         shop.until_drained()
-    assert set(outcomes) == {("write", None), ("written", True), ("member", True), ("outcast", False)}
+    assert set(outcomes) == RIGHT_ANSWERS
 
     declare_model(shop, WIDER)
     shop.reaches("Held")
@@ -214,3 +216,32 @@ def test_a_job_that_succeeds_and_pods_that_are_ready_prove_no_migration(node, sh
     status = shop.reaches("Failed")
     assert (status["rollout"]["reason"], status["servingVersion"], sql(_REVISION)) == ("NoDecision", OLD, "6")
     assert status["datastore"]["migration"] == OLD
+
+
+def test_a_store_in_use_is_adopted_and_upgraded_once_its_clients_have_a_key(node, shop, postgres, sql):
+    datastore = ["--datastore-engine=postgres", f"--datastore-uri={postgres.uri(shop.namespace)}"]
+    succeed(*node.in_network(openfga(OLD), "migrate", *datastore))
+    flags = ["--playground-enabled=false", "--metrics-enabled=false", "--request-timeout=60s"]
+    container = {"name": "openfga", "image": f"local/openfga:{OLD}", "args": ["run", *datastore, *flags]}
+    pod = {"containers": [container | {"securityContext": CONTAINER_SECURITY}], "securityContext": POD_SECURITY}
+    labels = {"app": "openfga"}
+    shop.put(
+        "Deployment",
+        "by-hand",
+        spec={"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+    )
+    address = shop.put("Service", "authz", spec={"selector": labels, "ports": [{"port": 8080}]})["spec"]["clusterIP"]
+    service = OpenFga(node.expose(address, 8080))
+    shop.until(service.is_up, "the Service")
+    store = service.create_store("documents", MODEL, *TUPLES)
+    with busy_client(shop, store, sql) as outcomes:
+        declare(shop, store=store, version=NEW, adopt=True)
+        assert shop.reaches("Held")["comparison"]["counts"] == {"client-locked-out": 1}
+        assert shop.command("authz", "promote", "authz", "--yes").returncode == 0
+        status = shop.reaches("Serving")
+    assert set(outcomes) == RIGHT_ANSWERS
+    assert (status["comparison"]["reason"], sql(_REVISION), sql("select id from store")) == (
+        "DecisionsUnchanged",
+        "6",
+        store,
+    )
