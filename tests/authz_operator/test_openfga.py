@@ -236,7 +236,7 @@ def test_a_store_in_use_is_adopted_and_upgraded_once_its_clients_have_a_key(node
     store = service.create_store("documents", MODEL, *TUPLES)
     with busy_client(shop, store, sql) as outcomes:
         declare(shop, store=store, version=NEW, adopt=True)
-        assert shop.reaches("Held")["comparison"]["counts"] == {"client-locked-out": 1}
+        assert shop.reaches("Held")["comparison"]["counts"] == {"clients-locked-out": 1}
         assert shop.command("authz", "promote", "authz", "--yes").returncode == 0
         status = shop.reaches("Serving")
     assert set(outcomes) == RIGHT_ANSWERS

@@ -82,6 +82,7 @@ async def losses(
         *missing_parts(service.spec, pod, next(iter(service.pods(revision.deployment)), revision.template), old.port),
         *lockouts.service_changes(adopted.spec | {"ports": kept}, planned),
         *await lockouts.closed_ports(old, new, targets),
+        *await lockouts.newly_needed_key(old, new),
     ]
 
 

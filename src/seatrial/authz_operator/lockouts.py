@@ -112,15 +112,28 @@ def keys_of(data: RevisionData) -> set[bytes]:
 
 async def _refused_keys(old: RevisionData, new: RevisionClient) -> list[DifferenceStatus]:
     """Only the engine knows whether it still takes a key that the spec no longer names, so it is asked."""
-    source = f"spec.{old.revision.engine}.secret" if old.revision.has_datastore else "spec.token"
     for key in sorted(keys_of(old) - keys_of(new.data)):
-        as_before = replace(new, data=replace(new.data, files=new.data.files | {TOKEN: key}))
-        if await _refuses(as_before):
-            if not key:
-                return [_lockout(source, "The candidate wants a key, so clients that send none are refused.")]
-            message = "The candidate refuses a key that works today. Promote this once no client uses that key."
-            return [_lockout(source, message)]
+        if await _refuses(_with_key(new, key)):
+            return [_key_lockout(old, key)]
     return []
+
+
+async def newly_needed_key(adopted: RevisionClient, new: RevisionClient) -> list[DifferenceStatus]:
+    """No spec says whether the pods of an adopted Service want a key, so they are asked without one."""
+    if not (adopted.pods and new.data.files.get(TOKEN)) or await _refuses(_with_key(adopted, b"")):
+        return []
+    return [_key_lockout(new.data, b"")] if await _refuses(_with_key(new, b"")) else []
+
+
+def _with_key(client: RevisionClient, key: bytes) -> RevisionClient:
+    return replace(client, data=replace(client.data, files=client.data.files | {TOKEN: key}))
+
+
+def _key_lockout(data: RevisionData, key: bytes) -> DifferenceStatus:
+    source = f"spec.{data.revision.engine}.secret" if data.revision.has_datastore else "spec.token"
+    if not key:
+        return _lockout(source, "The candidate wants a key, so clients that send none are refused.")
+    return _lockout(source, "The candidate refuses a key that works today. Promote this once no client uses that key.")
 
 
 async def _refuses(client: RevisionClient) -> bool:

@@ -17,7 +17,7 @@ from seatrial.authz_operator.engines import pods
 from seatrial.authz_operator.engines.datastore import DATASTORE_URI, UpgradeInput, UpgradeStep, migration_job
 from seatrial.authz_operator.engines.pods import SET_BY_OPERATOR, PodBuilder
 from seatrial.authz_operator.names import scratch_name
-from seatrial.authz_operator.revision import TOKEN, Release, ServiceRevision
+from seatrial.authz_operator.revision import CLIENT_KEYS, TOKEN, Release, ServiceRevision
 from seatrial.authz_operator.sources import Files
 from seatrial.authz_operator.status import Datastore
 from seatrial.model.document import Json
@@ -91,7 +91,7 @@ class OpenFgaPods:
         if not all(key and key == key.strip() for key in keys.split(b",")):
             raise pods.refusal(f"preshared_key of Secret {settings.secret}", "has an empty key, or a space by a comma")
         builder.add(DATASTORE_URI, uri, variable=_DATASTORE, is_secret=True)
-        builder.add("keys", keys, variable=_KEYS, is_secret=True)
+        builder.add(CLIENT_KEYS, keys, variable=_KEYS, is_secret=True)
         builder.add(TOKEN, keys.partition(b",")[0], is_secret=True)
         self._builder, self._spec, self._settings = builder, spec, settings
 
