@@ -82,7 +82,7 @@ def suite(*tests):
     for who, action, what, *token in tests:
         asked = {"principals": [who], "resources": [what], "actions": [action]} | dict.fromkeys(token, "strong")
         expected = [{"principal": who, "resource": what, "actions": {action: "EFFECT_ALLOW"}}]
-        text += f"  - {json.dumps({'name': action, 'input': asked, 'expected': expected})}\n"
+        text += f"  - {json.dumps({'name': f'{who} {action}', 'input': asked, 'expected': expected})}\n"
     return text
 
 
@@ -99,14 +99,17 @@ def cerbos_check(folder, *flags):
 
 def test_a_pull_request_shows_who_gains_and_loses_and_which_rules_no_test_reaches(tmp_path):
     write(tmp_path / "old", OLD | {"tests/report_test.yaml": suite(*KEPT, ("boss", "delete", "open"))})
-    write(tmp_path / "new", NEW | {"tests/report_test.yaml": NEW_TESTS})
+    # Only Cerbos's own run of a test can give it a clock.
+    dated = suite(("ann", "sign", "open")) + "options: {now: '2020-01-01T00:00:00Z'}\n"
+    write(tmp_path / "new", NEW | {"tests/report_test.yaml": NEW_TESTS, "dated_test.yaml": dated})
     result = cerbos_check(tmp_path)
     assert places(result) == [
         ("access-narrowed", "old/tests/report_test.yaml:8"),
+        ("expectation-unmet", "new/dated_test.yaml:6"),
         *(("policy-rule-unreached", f"new/{place}") for place in UNREACHED),
         ("policy-rule-unreached", "old/report.yaml:13"),
     ]
-    assert result.json()["findings"][4]["parts"] == ["print by guest"]
+    assert result.json()["findings"][5]["parts"] == ["print by guest"]
     assert [one["request"]["principal"]["id"] for one in result.json()["intended"]] == ["reader", "boss"]
     assert result.json()["title"] == "old → new, on cerbos 0.51.0 → 0.55.0"
 

@@ -132,6 +132,29 @@ def test_a_move_a_comment_and_a_new_layout_pass_even_across_versions(tmp_path):
     assert (result.returncode, places(result)) == (0, [])
 
 
+def test_a_changed_test_approves_even_a_new_type_and_new_words_for_a_denial_only_warn(tmp_path):
+    policy = """package p
+allow := true
+limit := %s
+deny contains "%s" if input.bad
+signed_in if token.valid
+by_user[user] contains %s if some user in input.users
+token := http.send({"method": "GET", "url": input.issuer}).body
+"""
+    tests = """package p
+test_allow if allow with input as {}
+test_limit if limit == %s with input as {}
+test_deny if count(deny) == 1 with input as {"bad": true}
+test_by_user if count(by_user) == 1 with input as {"users": ["ann"]}
+test_signed_in if signed_in with data.p.token as {"valid": true}
+"""
+    for side, limit, words, member in (("old", "1", "no", "user"), ("new", '"1"', "never", "lower(user)")):
+        write(tmp_path / side, {"p.rego": policy % (limit, words, member), "p_test.rego": tests % limit})
+    result = opa_check(tmp_path, "--baseline=old", "--candidate=new")
+    assert (result.returncode, places(result)) == (0, [("decision-changed", "new/p_test.rego:4")])
+    assert [one["request"]["path"] for one in result.json()["intended"]] == ["p/limit"]
+
+
 def test_a_new_version_that_widens_access_is_caught():
     node_engines.opa("1.9.0")
     result = opa_check(EXAMPLES / "opa", "--baseline=policy", "--baseline-version=1.9.0", "--requests=requests")

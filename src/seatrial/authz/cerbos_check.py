@@ -15,10 +15,13 @@ from seatrial.authz.decisions import RequestEntry, exact_json
 from seatrial.authz.engine import Endpoint
 from seatrial.authz.launch import POLICY, TIMEOUT, EngineLaunch, StartedEngines, answers_at, changed_data, together
 from seatrial.authz.policy_source import is_request_log
+from seatrial.authz.report import finding_about
 from seatrial.authz.request_files import RequestFile
-from seatrial.model.document import Json, as_dict
+from seatrial.model.document import Json, Location, as_dict
 from seatrial.model.errors import InputError
-from seatrial.model.text import pluralize, shorten
+from seatrial.model.findings import Finding
+from seatrial.model.rules.authz import EXPECTATION_UNMET
+from seatrial.model.text import join_names, pluralize, shorten
 from seatrial.programs.scratch import short_socket_path
 
 PROGRAM, PACKAGE = "cerbos", None
@@ -26,6 +29,7 @@ INSTALL = "Get the binary from Cerbos's releases, and put it on PATH or name it 
 VERSION_ARGUMENTS = ("--version",)
 _ENVIRONMENT = {"CERBOS_NO_TELEMETRY": "1", "NO_COLOR": "1"}
 _IS_SUITE = re.compile(r"_test\.(ya?ml|json)$", re.IGNORECASE).search
+_TESTS_FAILED, _FAILURES = 4, ("RESULT_FAILED", "RESULT_ERRORED")
 _IGNORES_SCHEMAS = "--set=schema.enforcement=none"
 
 
@@ -37,13 +41,13 @@ def is_input(path: str) -> bool:
 async def start(
     baseline: EngineLaunch, candidate: EngineLaunch, requests: Sequence[RequestFile]
 ) -> AsyncIterator[StartedEngines]:
-    await together(_compile(baseline), _compile(candidate))
+    _, tested = await together(_compile(baseline, runs_tests=False), _compile(candidate, candidate.uses_tests))
     is_changed = baseline.source.files != candidate.source.files
     async with contextlib.AsyncExitStack() as stack:
         old, new = await together(*(_policy(launch, is_changed, stack) for launch in (baseline, candidate)))
         entries = itertools.chain(requests_of_both(_tests(baseline), _tests(candidate)), _read(requests))
         schemas = changed_data(baseline.source, candidate.source, lambda path: path.startswith("_schemas/"))
-        yield StartedEngines(old, new, entries, not_checked=schemas)
+        yield StartedEngines(old, new, entries, list(_failed_tests(candidate, tested)), schemas)
 
 
 def _tests(launch: EngineLaunch) -> Iterator[RequestEntry]:
@@ -55,20 +59,58 @@ def _read(files: Sequence[RequestFile]) -> Iterator[RequestEntry]:
     return (entry for file in files if file.may_hold_requests for entry in cerbos.read(file, is_own_server=True))
 
 
-async def _compile(launch: EngineLaunch) -> None:
-    """The server would only log what is wrong, and would start with some of it."""
+async def _compile(launch: EngineLaunch, runs_tests: bool) -> Json:
+    """Returns the results of the tests, if some fail. A server would only log what does not compile."""
     flags = ["--ignore-schemas"] if _IGNORES_SCHEMAS in launch.flags else []
-    process = await launch.run(["compile", "--skip-tests", "--output=json", *flags, POLICY], _ENVIRONMENT)
+    flags += ["--test-output=json"] if runs_tests else ["--skip-tests"]
+    process = await launch.run(["compile", "--output=json", *flags, POLICY], _ENVIRONMENT)
     if not process.returncode:
-        return
+        return {}
     faults: list[tuple[str, Json]] = []
     with contextlib.suppress(ValueError):
-        groups = as_dict(json.loads(launch.output(process))).values()
+        printed = as_dict(json.loads(launch.output(process)))
+        if process.returncode == _TESTS_FAILED:
+            return printed
+        groups = printed.values()
         faults = [(kind, as_dict(one)) for group in groups for kind, listed in as_dict(group).items() for one in listed]
     faults = [(kind, fault) for kind, fault in faults if fault and not kind.startswith("disabled")]
     if not faults:
         raise launch.failure(process)
     raise _compile_error(launch, *faults[0], len(faults) - 1)
+
+
+def _failed_tests(launch: EngineLaunch, results: Json) -> Iterator[Finding]:
+    """Cerbos's own run also knows a test's clock, its token and the outputs that it expects."""
+    for suite in results.get("suites", []):
+        name = launch.source.shown(suite["file"])
+        if error := suite.get("error"):
+            raise InputError(name, None, shorten(" ".join(error.split()), 400))
+        for test in suite.get("testCases", []):
+            failed = [
+                f"{action['name']} on {resource['name']} by {principal['name']}"
+                for principal in test.get("principals", [])
+                for resource in principal.get("resources", [])
+                for action in resource.get("actions", [])
+                if as_dict(action.get("details")).get("result") in _FAILURES
+            ]
+            if failed:
+                yield finding_about(
+                    test["name"],
+                    EXPECTATION_UNMET,
+                    f"The test fails on the candidate, for {join_names(failed, 3)}.",
+                    "Correct the policy or the test. `cerbos compile --verbose` shows why it fails.",
+                    location=Location(name, _line_of_test(launch, suite["file"], test["name"])),
+                    variant=test["name"],
+                )
+
+
+def _line_of_test(launch: EngineLaunch, path: str, name: str) -> int | None:
+    records = (record for file in launch.source.request_files(path.__eq__) for record in file.records())
+    for record in records:
+        for index, test in enumerate(as_dict(record.data).get("tests", [])):
+            if as_dict(test).get("name") == name:
+                return record.line_of("tests", index)
+    return None
 
 
 def _compile_error(launch: EngineLaunch, kind: str, fault: Json, others: int) -> InputError:

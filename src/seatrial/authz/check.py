@@ -89,6 +89,7 @@ async def _compare(name: str, started: StartedEngines, progress: Progress) -> Re
         result.findings = [replace(finding, fix=_NO_REQUESTS) for finding in result.findings]
     # A test that fails because its decision changed is reported once, as that change.
     changed = {finding.location for finding in result.findings}
+    result.findings = started.review(result.findings)
     result.findings += [finding for finding in started.findings if finding.location not in changed]
     result.findings += reach.findings()
     if reach.changed:

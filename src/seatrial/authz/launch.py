@@ -48,6 +48,8 @@ class StartedEngines:
     # What showed before any request was compared, such as a test that fails.
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    # It gets the findings of the comparison, once every entry has been read, and returns those to report.
+    review: Callable[[list[Finding]], list[Finding]] = list
 
 
 class LocalEngine(Protocol):

@@ -36,7 +36,7 @@ _COMMENT_KEYS = frozenset({"name", "description", "comment"})
 _LOG_KEYS = frozenset({"decision_id", "result", "labels", "timestamp", "erased", "masked"})
 # The names by which policies conventionally say yes, and say no.
 _ALLOWING = ("allow", "allowed", "permit", "permitted", "authorized", "decision")
-_DENYING = ("deny", "denied", "violation", "violations")
+DENYING = ("deny", "denied", "violation", "violations")
 _ENVELOPE = frozenset({"result", "decision_id", "warning", "metrics", "provenance", "explanation"})
 
 
@@ -102,7 +102,7 @@ def _answer(path: str, reply: Json) -> DecisionResult:
 
 def allows(name: str, value: Any) -> bool:
     """Tells whether the result of the rule `name` lets someone in. Where the shape is unknown, it does not."""
-    if name in _DENYING:
+    if name in DENYING:
         return value is False or value in ([], {})
     if isinstance(value, dict):
         return _document_allows(value)
@@ -112,7 +112,7 @@ def allows(name: str, value: Any) -> bool:
 
 
 def _document_allows(document: Json) -> bool:
-    if results := [allows(name, document[name]) for name in (*_ALLOWING, *_DENYING) if name in document]:
+    if results := [allows(name, document[name]) for name in (*_ALLOWING, *DENYING) if name in document]:
         return all(results)
     return any(allows(name, value) for name, value in document.items() if isinstance(value, bool | dict))
 

@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import re
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from seatrial.authz import opa, opa_tests
+from seatrial.authz import opa, opa_tests, rego
 from seatrial.authz.compare import requests_of_both
 from seatrial.authz.coverage import RunningPolicy
-from seatrial.authz.decisions import RequestEntry
+from seatrial.authz.decisions import DecisionRequest, RequestEntry
 from seatrial.authz.engine import Endpoint, read_all
 from seatrial.authz.launch import (
     POLICY,
@@ -20,14 +22,14 @@ from seatrial.authz.launch import (
     changed_data,
     together,
 )
-from seatrial.authz.opa_rules import compiled_rules, read_modules
+from seatrial.authz.opa_rules import CompiledRule, compiled_rules, read_modules, steps_of
 from seatrial.authz.policy_source import is_request_log
 from seatrial.authz.report import finding_about
 from seatrial.authz.request_files import RequestFile
 from seatrial.model.document import Location
 from seatrial.model.errors import InputError, SeatrialError
-from seatrial.model.findings import Finding
-from seatrial.model.rules.authz import COMPARISON_INCOMPLETE
+from seatrial.model.findings import Finding, Severity
+from seatrial.model.rules.authz import COMPARISON_INCOMPLETE, DECISION_CHANGED
 from seatrial.model.text import pluralize, shorten
 
 PROGRAM, PACKAGE, INSTALL = "opa", "opa", ""
@@ -49,7 +51,7 @@ async def start(
     async with contextlib.AsyncExitStack() as stack:
         old, new = await together(_serve(baseline, stack), _serve(candidate, stack))
         entries: Iterator[RequestEntry] = read_all(opa, requests)
-        findings = list(_outside_calls(new))
+        findings, review = list[Finding](), _Review(new)
         if candidate.uses_tests:
             tests = await opa_tests.requests_of_tests(old, new)
             logs = [read_all(opa, side.source.request_files(is_request_log)) for side in (baseline, candidate)]
@@ -58,7 +60,7 @@ async def start(
             findings += tests.failures
         policies = (RunningPolicy(side.launch.source.by_shown_name(), side.client) for side in (old, new))
         data = changed_data(baseline.source, candidate.source, lambda path: path.endswith(_DATA))
-        yield StartedEngines(next(policies), next(policies), entries, findings, data)
+        yield StartedEngines(next(policies), next(policies), review.noting(entries), findings, data, review.findings)
 
 
 async def _serve(launch: EngineLaunch, stack: contextlib.AsyncExitStack) -> opa_tests.ServedPolicy:
@@ -87,15 +89,69 @@ def _load_error(launch: EngineLaunch, error: EngineExitedError) -> SeatrialError
     return InputError(launch.source.shown(path), int(line) if line else None, shorten(cause, 400) + more + advice)
 
 
-def _outside_calls(policy: opa_tests.ServedPolicy) -> Iterator[Finding]:
-    for rule in policy.rules:
-        for function in [] if rule.is_test else sorted(_OUTSIDE.intersection(rule.references())):
+class _Review:
+    def __init__(self, policy: opa_tests.ServedPolicy) -> None:
+        self._policy = policy
+        # Each is a decision's path, and the names that its request replaces.
+        self._asked: set[tuple[str, tuple[str, ...]]] = set()
+
+    def noting(self, entries: Iterable[RequestEntry]) -> Iterator[RequestEntry]:
+        for entry in entries:
+            if isinstance(entry, DecisionRequest):
+                self._asked.add((entry.body["path"], tuple(entry.body.get("with", ()))))
+            yield entry
+
+    def findings(self, compared: list[Finding]) -> list[Finding]:
+        reworded: dict[str, list[Finding]] = defaultdict(list)
+        kept = []
+        for finding in compared:
+            (reworded[finding.extra["request"]["path"]] if _is_reworded(finding) else kept).append(finding)
+        for path, (first, *others) in reworded.items():
+            tests = pluralize(len(others) + 1, "request")
+            message = f"It denies {tests} of the tests as before, in other words. {first.message}"
+            fix = "Check that no client reads these texts."
+            merged = finding_about(path, DECISION_CHANGED, message, fix, location=first.location, variant=path)
+            kept.append(replace(merged, severity=Severity.WARNING))
+        return kept + list(self._outside_calls())
+
+    def _outside_calls(self) -> Iterator[Finding]:
+        rules = [(rule, set(rule.references())) for rule in self._policy.rules if not rule.is_test]
+        if all(_OUTSIDE.isdisjoint(used) for _, used in rules):
+            return
+        calls = {call for path, mocks in self._asked for call in _calls_below(rules, path, set(map(steps_of, mocks)))}
+        for index, function in sorted(calls):
+            rule = rules[index][0]
             name = ".".join(("data", *rule.path))
             yield finding_about(
                 name,
                 COMPARISON_INCOMPLETE,
                 f"It calls {'.'.join(function)}, which reaches nothing here, so it may decide otherwise in use.",
-                "Compare two running services with `seatrial authz compare`.",
-                location=Location(policy.shown(rule), rule.lines[0]),
+                "Replace what it fetches in the tests, or compare two running services with `seatrial authz compare`.",
+                location=Location(self._policy.shown(rule), rule.lines[0]),
                 variant=f"{name} {function} {rule.lines[0]}",
             )
+
+
+def _calls_below(
+    rules: list[tuple[CompiledRule, set[rego.Path]]], path: str, mocks: set[rego.Path]
+) -> Iterator[tuple[int, rego.Path]]:
+    """Yields each function that looks outside and that a decision depends on, with the place of its caller."""
+    pending, seen = [("data", *path.split("/"))], set[rego.Path]()
+    while pending:
+        reference = pending.pop()
+        if reference in seen or any(reference[: len(mock)] == mock for mock in mocks):
+            continue
+        seen.add(reference)
+        for index, (rule, used) in enumerate(rules):
+            if all(ours == theirs for ours, theirs in zip(rule.path, reference[1:], strict=False)):
+                yield from ((index, function) for function in used & _OUTSIDE - mocks)
+                pending += (found for found in used if found[0] == "data")
+
+
+def _is_reworded(finding: Finding) -> bool:
+    """A test that counts the reasons for a denial passes whatever they say, so it has no way to approve new words."""
+    if finding.rule != DECISION_CHANGED.name or not str(finding.location and finding.location.file).endswith(".rego"):
+        return False
+    old, new = (finding.extra[side].get("decision") for side in ("baseline", "candidate"))
+    is_denial = finding.extra["request"]["path"].rpartition("/")[2] in opa.DENYING
+    return is_denial and isinstance(old, list) and isinstance(new, list) and len(old) == len(new)

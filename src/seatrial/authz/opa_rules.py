@@ -104,7 +104,7 @@ class _OpaTracer:
         for compiled in compiled_rules(modules):
             for rule in [] if compiled.is_test else _branches(compiled, shown[compiled.module]):
                 self.rules.append(rule)
-                bisect.insort(self._placed[_name_in_trace(rule.name)][compiled.module], rule, key=_line)
+                bisect.insort(self._placed[steps_of(rule.name)][compiled.module], rule, key=_line)
 
     async def reached(self, batch: Sequence[DecisionRequest]) -> list[PolicyRule]:
         exits: set[tuple[str, ...]] = set()
@@ -121,7 +121,10 @@ class _OpaTracer:
     def _at(self, file: str, line: int, name: str) -> Iterator[PolicyRule]:
         # The trace shortens a long path.
         is_module = re.compile(".*".join(map(re.escape, file.split("...")))).fullmatch
-        for module, rules in self._placed.get(_name_in_trace(name), {}).items():
+        # The name goes on with the variables of the rule's head, if it has any.
+        steps = steps_of(name)
+        names = (steps[:end] for end in range(len(steps), 0, -1))
+        for module, rules in itertools.chain.from_iterable(self._placed.get(one, {}).items() for one in names):
             if is_module(module):
                 start = max((_line(rule) for rule in rules if _line(rule) <= line), default=None)
                 yield from (rule for rule in rules if _line(rule) == start)
@@ -136,12 +139,12 @@ def _branches(compiled: CompiledRule, file: str) -> Iterator[PolicyRule]:
     name, branch, meaning = ".".join(("data", *compiled.path)), compiled.ast, b""
     lines = itertools.chain(compiled.lines, itertools.repeat(compiled.lines[-1]))
     while branch:
-        meaning += _meaning(branch)
+        meaning += meaning_of(branch)
         yield PolicyRule(name, meaning, Location(file, next(lines)))
         branch = branch.get("else", {})
 
 
-def _meaning(ast: Json) -> bytes:
+def meaning_of(ast: Json) -> bytes:
     numbers: dict[bytes, int] = {}
     text = exact_json(_without_layout(ast))
     return _GENERATED_NAME.sub(lambda found: b"$%d" % numbers.setdefault(found[0], len(numbers)), text)
@@ -155,7 +158,8 @@ def _without_layout(node: Any) -> Any:
     return {key: _without_layout(value) for key, value in node.items() if key not in _LAYOUT_KEYS}
 
 
-def _name_in_trace(name: str) -> rego.Path:
+def steps_of(name: str) -> rego.Path:
+    """Takes `data.a["b-c"]` and `data.a.b-c` alike."""
     return tuple(_STEPS(name))
 
 

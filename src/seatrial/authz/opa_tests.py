@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from seatrial.authz import compare, opa, rego
 from seatrial.authz.decisions import ABSENT, SKIPPED, UNIT_TEST, DecisionRequest, RequestEntry, SkippedRequest
 from seatrial.authz.launch import POLICY, TIMEOUT, EngineExitedError, EngineLaunch, together
-from seatrial.authz.opa_rules import CompiledRule
+from seatrial.authz.opa_rules import CompiledRule, meaning_of, steps_of
 from seatrial.authz.report import finding_about
 from seatrial.model.document import Json, Location, as_dict
 from seatrial.model.errors import SeatrialError
@@ -68,7 +68,9 @@ async def requests_of_tests(baseline: ServedPolicy, candidate: ServedPolicy) -> 
     old, new = await together(_run_tests(baseline), _run_tests(candidate))
     passing_before = await _passing_on_baseline(baseline.launch, candidate.launch)
     if passing_before is None:
-        passing_before = {test.name for test in old if not test.failure}
+        # The baseline's own run then speaks for the tests that stay as they are.
+        kept = {name for name, _ in _meanings(baseline) & _meanings(candidate)}
+        passing_before = {test.name for test in old if not test.failure and test.name.partition("#")[0] in kept}
     requests = [entry for test in new for entry in test.entries if isinstance(entry, DecisionRequest)]
     answers = [await compare.ask_all(opa, side.client, requests, opa.CONCURRENCY) for side in (baseline, candidate)]
     before, after = ({request.key: answer for request, answer in answered} for answered in answers)
@@ -92,6 +94,10 @@ async def requests_of_tests(baseline: ServedPolicy, candidate: ServedPolicy) -> 
                     continue
             found.new.append(entry)
     return found
+
+
+def _meanings(policy: ServedPolicy) -> set[tuple[str, bytes]]:
+    return {(".".join(("data", *rule.path)), meaning_of(rule.ast)) for rule in policy.rules if rule.is_test}
 
 
 async def _passing_on_baseline(baseline: EngineLaunch, candidate: EngineLaunch) -> set[str] | None:
@@ -139,7 +145,7 @@ async def _run_tests(policy: ServedPolicy) -> list[_TestRun]:
 
 
 def _name(result: Json) -> str:
-    return f"{result.get('package')}.{result.get('name')}"
+    return ".".join(steps_of(f"{result.get('package')}.{result.get('name')}"))
 
 
 def _failure(result: Json) -> str:

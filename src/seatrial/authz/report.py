@@ -93,7 +93,7 @@ def finding(engine: Engine, difference: DecisionDifference) -> Finding:
     return finding_about(
         shorten(engine.describe(request), 200),
         difference.rule,
-        _message(difference, {side: _describe_answer(answer) for side, answer in shown.items()}),
+        _message(difference, _described(shown)),
         _DROPPED if request.is_dropped and not difference.rule.unverified else "",
         location=request.location,
         variant=json_digest(request.body),
@@ -108,11 +108,20 @@ def _as_json(answer: DecisionResult) -> Json:
     return decision | ({"detail": answer.detail} if answer.detail else {})
 
 
-def _describe_answer(answer: Json) -> str:
-    if "error" in answer:
-        return shorten(answer["error"], 300)
+def _described(answers: dict[str, Json]) -> dict[str, str]:
+    """Long decisions are shown from shortly before the place where they differ."""
+    texts = {side: _describe_decision(answer) for side, answer in answers.items() if "error" not in answer}
+    columns = enumerate(zip(*texts.values(), strict=False))
+    alike = next((at for at, letters in columns if len(set(letters)) > 1), 0)
+    if alike > 40 and max(map(len, texts.values())) > 120:
+        texts = {side: shorten(f"...{text[alike - 30 :]}", 120) for side, text in texts.items()}
+    errors = {side: shorten(answer["error"], 300) for side, answer in answers.items() if "error" in answer}
+    return {side: shorten(text, 200) for side, text in texts.items()} | errors
+
+
+def _describe_decision(answer: Json) -> str:
     detail = f" with {exact_json(answer['detail']).decode()}" if "detail" in answer else ""
-    return shorten(exact_json(answer.get("decision", ABSENT)).decode() + detail, 200)
+    return exact_json(answer.get("decision", ABSENT)).decode() + detail
 
 
 def _message(difference: DecisionDifference, shown: dict[str, str]) -> str:

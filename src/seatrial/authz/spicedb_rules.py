@@ -23,6 +23,7 @@ from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.reading import decode
 
 _TOKEN = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+(?:/\w+)*|->|\S""")
+_NAMES = re.compile(r"\w+").findall
 # From the loosest to the tightest.
 _OPERATORS = ("-", "&", "+")
 _HOLDS = (
@@ -183,30 +184,48 @@ class _SpiceDbTracer:
                 raise SeatrialError(f"SpiceDB gives no trace ({spicedb.failure(error).error})") from None
             if not reply.HasField("debug_trace"):
                 raise SeatrialError("this release of SpiceDB gives no trace")
-            reached.update(self._in_trace(reply.debug_trace.check))
+            reached.update(self._in_trace(reply.debug_trace.check, {request.body["permission"]}))
         return reached
 
-    def _in_trace(self, top: Any) -> Iterator[PolicyRule]:
-        pending = [top]
-        while pending:
-            step = pending.pop()
-            below = list(step.sub_problems.traces)
-            pending += below
-            holding = [one for one in below if one.result in _HOLDS]
-            for rule in self._named.get(f"{step.resource.object_type}#{step.permission}", ()):
-                if not rule.part or any(self._is_operand(rule.part, step.resource, one) for one in holding):
-                    yield rule
-            if step.result == CheckDebugTrace.PERMISSIONSHIP_CONDITIONAL_PERMISSION:
-                # The trace names no caveat where it combines several.
-                allowed = self._subject_words(step.resource.object_type, step.permission)
-                named = step.caveat_evaluation_info.caveat_name
-                for caveat in [named] if named else allowed:
-                    yield from self._named.get(f"caveat {caveat}", ())
+    def _in_trace(self, step: Any, asked: set[str]) -> Iterator[PolicyRule]:
+        """`asked` holds the names by which the step above may have come to this one."""
+        definition, below = step.resource.object_type, step.sub_problems.traces
+        for name in asked:
+            *aliases, target = self._aliases(definition, name)
+            for alias in aliases if target == step.permission else []:
+                yield from (rule for rule in self._rules(definition, alias) if not rule.part or step.result in _HOLDS)
+        rules = self._rules(definition, step.permission)
+        holding = [one for one in below if one.result in _HOLDS]
+        for rule in rules:
+            if not rule.part or any(self._is_operand(rule.part, step.resource, one) for one in holding):
+                yield rule
+        subjects = self._subject_words(definition, step.permission)
+        if step.result == CheckDebugTrace.PERMISSIONSHIP_CONDITIONAL_PERMISSION:
+            # The trace names no caveat where it combines several.
+            named = step.caveat_evaluation_info.caveat_name
+            for caveat in [named] if named else subjects:
+                yield from self._named.get(f"caveat {caveat}", ())
+        for one in below:
+            yield from self._in_trace(one, subjects.union(*(_NAMES(rule.part)[-1:] for rule in rules)))
+
+    def _rules(self, definition: str, name: str) -> list[PolicyRule]:
+        """The first is the rule as a whole."""
+        return self._named.get(f"{definition}#{name}", [])
+
+    def _aliases(self, definition: str, name: str) -> list[str]:
+        """A permission may only name another. The trace then shows the last name of that chain, and no other."""
+        chain = [name]
+        while rules := self._rules(definition, chain[-1]):
+            target = rules[0].meaning
+            if not isinstance(target, str) or target in chain or not self._rules(definition, target):
+                break
+            chain.append(target)
+        return chain
 
     def _is_operand(self, operand: str, resource: Any, below: Any) -> bool:
         """The trace of an arrow shows where it leads, and not the relation that it follows."""
-        names = re.findall(r"\w+", operand)
-        if below.permission != names[-1]:
+        names = _NAMES(operand)
+        if below.permission not in self._aliases(below.resource.object_type, names[-1]):
             return False
         is_same_object = below.resource.object_type == resource.object_type and set(
             below.resource.object_id.split(",")
@@ -217,7 +236,7 @@ class _SpiceDbTracer:
 
     def _subject_words(self, definition: str, relation: str) -> set[str]:
         """Returns the types and the caveats that a relation names."""
-        meanings = (rule.meaning for rule in self._named.get(f"{definition}#{relation}", ()))
+        meanings = (rule.meaning for rule in self._rules(definition, relation))
         return {word for kinds in meanings if isinstance(kinds, frozenset) for kind in kinds for word in kind.split()}
 
 
