@@ -129,8 +129,8 @@ class _PolicyReader:
         resource = policy.get("resource", "*")
         for key in ("schemas", "scopePermissions", "parentRoles"):
             if policy.get(key):
-                rule = PolicyRule(name, exact_json(policy[key]), self._location((kind, key)), key)
-                yield _Part(rule, kind, policy, resource, role=policy.get("role", "*"))
+                setting = PolicyRule(name, exact_json(policy[key]), self._location((kind, key)), key)
+                yield _Part(setting, kind, policy, resource, role=policy.get("role", "*"))
         if kind == "rolePolicy":
             for index, rule in enumerate(_listed(policy, "rules")):
                 for action in rule["allowActions"]:

@@ -103,7 +103,7 @@ class _Review:
 
     def findings(self, compared: list[Finding]) -> list[Finding]:
         reworded: dict[str, list[Finding]] = defaultdict(list)
-        kept = []
+        kept: list[Finding] = []
         for finding in compared:
             (reworded[finding.extra["request"]["path"]] if _is_reworded(finding) else kept).append(finding)
         for path, (first, *others) in reworded.items():

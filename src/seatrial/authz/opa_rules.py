@@ -94,7 +94,7 @@ class _OpaTracer:
     def __init__(self, policy: RunningPolicy, modules: list[Json]) -> None:
         self._service: OpaClient = policy.service
         files = {(posixpath.basename(name), content): name for name, content in policy.files.items()}
-        shown = {
+        shown: dict[str, Any] = {
             module["id"]: files.get((posixpath.basename(module["id"]), module["raw"].encode()), module["id"])
             for module in modules
         }

@@ -139,7 +139,7 @@ async def _run_tests(policy: ServedPolicy) -> list[_TestRun]:
         place = as_dict(result.get("location"))
         location = Location(launch.source.shown(place.get("file", "").lstrip("/").partition("/")[2]), place.get("row"))
         printed = base64.b64decode(result.get("output") or "").decode(errors="replace")
-        entries = [SKIPPED] if result.get("skip") else list(_entries(printed, statements, location)) or [UNIT_TEST]
+        entries = list(_entries(printed, statements, location)) or [SKIPPED if result.get("skip") else UNIT_TEST]
         runs.append(_TestRun(_name(result), location, _failure(result), entries))
     return runs
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import grpc
 import orjson
 from authzed.api import v1
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
 from seatrial.authz import spicedb
 from seatrial.authz.compare import requests_of_both

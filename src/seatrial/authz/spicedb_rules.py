@@ -101,7 +101,7 @@ class _SchemaReader:
         return tuple(words)
 
     def _relation(self, name: str, location: Location) -> Iterator[PolicyRule]:
-        kinds = []
+        kinds: list[str] = []
         while self._peek() == ("|" if kinds else ":"):
             self._take()
             kind = self._take()
