@@ -229,6 +229,7 @@ def test_a_store_file_gives_each_check_the_tuples_that_can_decide_it():
     [
         ('{"user": "ann", "relation": "view", "object": "doc:1"}', ":1: expected `user` with a value such as user:ann"),
         (lines(MEMBER, MEMBER | {"expected": True}), ":2: unknown key expected"),
+        (lines(MEMBER | {"condition": {}, "expect": True}), ":1: unknown key condition"),
         (lines(MEMBER | {"expect": "yes"}), ":1: a check expects true or false"),
         ("tests:\n- name: a\n  checks: []\n", ":3: unknown key checks"),
         ("name: a\ntuple_file: gone.yaml\n", ":2: there is no file gone.yaml"),

@@ -115,6 +115,11 @@ def busy_client(shop, store, sql):
     assert int(sql("select count(*) from tuple where _user like 'user:new%'")) == outcomes["write", None] > 0
 
 
+def running_jobs(shop):
+    pods = shop.engine_pods()
+    return [pod for pod in pods if (pod["spec"]["restartPolicy"], pod["status"]["phase"]) == ("Never", "Running")]
+
+
 def restart_a_serving_pod(shop):
     deployment = shop.status["serving"]["deployment"]
 
@@ -152,7 +157,7 @@ def test_a_model_and_a_killed_migration_cost_no_answer_and_no_write(node, shop, 
         with postgres.transaction(shop.namespace, "lock table tuple in row exclusive mode"):
             shop.change(version=NEW)
             shop.until(lambda: sql(_IS_INDEX_VALID) == "f", "the migration to be half done")
-            (job,) = (pod for pod in shop.engine_pods() if pod["spec"]["restartPolicy"] == "Never" and is_running(pod))
+            (job,) = shop.until(lambda: running_jobs(shop), "the Job's pod to be reported")
             node.kill_container(job)
             sql("select pg_terminate_backend(pid, 60000) from pg_stat_activity where query like 'CREATE INDEX%'")
         failed = shop.reaches("Failed")["rollout"]
@@ -178,10 +183,6 @@ def test_a_model_and_a_killed_migration_cost_no_answer_and_no_write(node, shop, 
     assert service.allows(store, OUTCAST)
     assert shop.command("authz", "rollback", "authz", "--yes").returncode == 0
     shop.until(lambda: not service.allows(store, OUTCAST), "the previous model")
-
-
-def is_running(pod):
-    return pod["status"]["phase"] == "Running"
 
 
 def test_access_that_a_release_or_its_migration_changes_is_held(shop, sql):

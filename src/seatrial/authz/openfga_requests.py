@@ -10,7 +10,6 @@ import csv
 import io
 import itertools
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -52,12 +51,11 @@ _EXAMPLES = {
     "user_type": "user",
 }
 _SHAPE = 'expected a check such as {"user": "user:ann", "relation": "viewer", "object": "document:plan"}'
-# A file of tuples looks like a file of checks, so only its name tells them apart.
-_HOLDS_NO_CHECKS = re.compile(r"(\.fga|\.mod|\.csv|tuples?[^/]*(?<!\.fga)\.(jsonl?|ya?ml))$", re.IGNORECASE).search
+_OTHER_FILES = (".fga", "fga.mod", ".csv")
 
 
 def read(file: RequestFile) -> Iterator[RequestEntry]:
-    if _HOLDS_NO_CHECKS(file.name):
+    if file.name.endswith(_OTHER_FILES):
         return
     for record in file.records():
         data = record.data
@@ -67,10 +65,16 @@ def read(file: RequestFile) -> Iterator[RequestEntry]:
             yield from _logged(record)
         elif is_store_file(data):
             yield from _tests(record, file)
-        elif not (is_json_model(data) or "condition" in data):
+        elif not (is_json_model(data) or _is_tuple(record)):
             if unknown := data.keys() - _KEYS - _IGNORED:
                 raise record.error(f"unknown key {min(unknown)}; {_SHAPE}", min(unknown))
             yield from _requests(data, record)
+
+
+def _is_tuple(record: RequestRecord) -> bool:
+    """A plain tuple looks like a plain check, so only the name of its file tells them apart."""
+    is_plain_tuple = record.data.keys() == set(TUPLE_KEY) and "tuple" in posixpath.basename(record.file).lower()
+    return is_plain_tuple or record.data.keys() == {*TUPLE_KEY, "condition"}
 
 
 def is_store_file(data: Json) -> bool:
