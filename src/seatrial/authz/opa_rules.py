@@ -119,8 +119,8 @@ class _OpaTracer:
         return [rule for file, line, name in exits for rule in self._at(file, int(line), name)]
 
     def _at(self, file: str, line: int, name: str) -> Iterator[PolicyRule]:
-        # The trace shortens a long path.
-        is_module = re.compile(".*".join(map(re.escape, file.split("...")))).fullmatch
+        # The trace shortens a long path, and leaves out the folder or the archive of a bundle.
+        is_module = re.compile("(.*/)?" + ".*".join(map(re.escape, file.lstrip("/").split("...")))).fullmatch
         # The name goes on with the variables of the rule's head, if it has any.
         steps = steps_of(name)
         names = (steps[:end] for end in range(len(steps), 0, -1))
