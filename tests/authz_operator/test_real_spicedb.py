@@ -9,6 +9,7 @@ import pytest
 from authzed.api import v1
 
 from seatrial.authz_operator.engines import spicedb_migrations
+from seatrial.kube.pod_settings import CONTAINER_SECURITY, POD_SECURITY
 from tests.support import real_spicedb
 from tests.support.authz import example, lines
 from tests.support.authz_holding import Phases, kill_at_each
@@ -183,13 +184,6 @@ def test_a_wider_schema_is_held_and_a_permission_can_be_renamed(node, postgres, 
         for relationship in [*(f"document:a{number}#reader@user:member" for number in range(20)), *RELATIONSHIPS]:
             service.relate(relationship)
 
-    async def schema_over_http():
-        async with aiohttp.request("POST", url, json={}, headers={"Authorization": f"Bearer {KEY}"}) as response:
-            return (await response.json())["schemaText"]
-
-    url = f"{shop.url(8443)}/v1/schema/read"
-    assert "reader - banned" in node.inside.run(schema_over_http())
-
     with BusyClient(shop) as client:
         with shop.at_once():
             shop.config_map("policy", {"schema.zed": SCHEMA.replace(" - banned", "")})
@@ -206,6 +200,36 @@ def test_a_wider_schema_is_held_and_a_permission_can_be_renamed(node, postgres, 
     shop.reaches("Serving")
     with service_client(shop) as service:
         assert [service.allows(check.replace("view", "read")) for check in (MEMBER, OUTCAST)] == [True, False]
+
+
+def test_an_adopted_service_keeps_its_ports_and_is_migrated_only_afterwards(node, postgres, shop, tmp_path):
+    uri, labels = database_in_use(node, postgres, "adopted", tmp_path), {"app": "spicedb"}
+    flags = [f"--datastore-conn-uri={uri}", f"--grpc-preshared-key={KEY}", "--datastore-engine=postgres"]
+    container = {
+        "name": "spicedb",
+        "image": f"real/spicedb:{OLD}",
+        "args": ["serve", *flags, "--http-enabled", "--telemetry-endpoint=", "--skip-release-check"],
+        "readinessProbe": {"grpc": {"port": 50051}, "periodSeconds": 1, "timeoutSeconds": 5},
+        "securityContext": CONTAINER_SECURITY,
+    }
+    template = {"metadata": {"labels": labels}, "spec": {"containers": [container], "securityContext": POD_SECURITY}}
+    shop.put("Deployment", "own", spec={"selector": {"matchLabels": labels}, "template": template})
+    ports = [{"name": "grpc", "port": 50051}, {"name": "http", "port": 80, "targetPort": 8443}]
+    shop.put("Service", "authz", spec={"selector": labels, "ports": ports})
+
+    with BusyClient(shop) as client:
+        declare(shop, uri, NEW, adopt=True)
+        assert shop.reaches("Serving")["servingVersion"] == NEW
+        shop.until_drained()
+    assert (set(client.outcomes), client.lost_writes()) == (RIGHT, [])
+    assert shop.events().index("Adopted") < shop.events().index("Migrating")
+
+    async def schema_over_http():
+        async with aiohttp.request("POST", url, json={}, headers={"Authorization": f"Bearer {KEY}"}) as response:
+            return (await response.json())["schemaText"]
+
+    url = f"{shop.url(80)}/v1/schema/read"
+    assert "reader - banned" in node.inside.run(schema_over_http())
 
 
 def behaviour(node, old, new, log):

@@ -42,7 +42,7 @@ async def inspect(service: ManagedService, planned: PlannedRevision, inspection:
     problem = f"Job {name} has not told which migration the datastore is at"
     status = state_machine.enter(service.status, Phase.CHECKING, service.now, job=name, candidate=planned.ref)
     if not service.has_passed(service.spec.rollout.start_timeout, rollout.since):
-        return state_machine.wait(status, f"{problem} yet.")
+        return state_machine.wait(status, f"{problem} yet. `kubectl logs job/{name}` shows what it says.")
     if log is None:
         return service.status
     last = shorten(planned.data.redact(log.strip().rpartition("\n")[2]), 600)
@@ -193,5 +193,9 @@ async def _read_log(service: ManagedService, pods: list[Json]) -> str:
             with contextlib.suppress(SeatrialError, TimeoutError):
                 async with asyncio.timeout(_LOG_SECONDS):
                     reply = await service.context.client.request("GET", path, params=params, retries=NO_RETRIES)
-                parts.append(reply.content.decode(errors="replace") if reply.ok else reply.message)
+                if reply.ok:
+                    parts.append(reply.content.decode(errors="replace"))
+                elif "PodInitializing" not in reply.message:
+                    # It says that the image cannot be pulled, or that the operator may not read logs.
+                    parts.append(reply.message)
     return "\n".join(parts)
