@@ -35,7 +35,7 @@ _PLAIN = {ALLOW: DecisionResult(ALLOW, allows=True), DENY: DecisionResult(DENY)}
 CONCURRENCY, _BATCH = 8, 50
 # How far ahead to look for requests of the same principal.
 _WINDOW = 2000
-_KEYS = {"principal", "resource", "resources", "action", "actions", "auxData", "expect"}
+_KEYS = frozenset({"principal", "resource", "resources", "action", "actions", "auxData", "expect"})
 _IGNORED = {"requestId", "includeMeta", "requestContext", "name", "description", "comment"}
 _SHAPE = 'expected a request such as {"principal": {...}, "resource": {...}, "actions": ["view"]}'
 
@@ -46,7 +46,9 @@ def read(file: RequestFile, is_own_server: bool = False) -> Iterator[RequestEntr
         data = record.data
         if not isinstance(data, dict):
             raise record.error(_SHAPE)
-        if "tests" in data:
+        if _KEYS.issuperset(data):
+            yield from _requests(record, data)
+        elif "tests" in data:
             yield from _read_suite(record, file, is_own_server)
         elif "callId" in data or any(key.startswith("log.") for key in data):
             yield from _logged(record)
@@ -142,7 +144,8 @@ def _requests(record: RequestRecord, data: Json) -> Iterator[DecisionRequest]:
         for action in actions:
             if not isinstance(action, str):
                 raise record.error(_SHAPE)
-            expect = _expected(record, entry.get("expect", data.get("expect", ABSENT)), action)
+            if (expect := entry.get("expect", data.get("expect", ABSENT))) is not ABSENT:
+                expect = _expected(record, expect, action)
             yield DecisionRequest(caller | {"resource": resource, "action": action}, record.file, record.line, expect)
 
 

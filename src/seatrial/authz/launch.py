@@ -82,12 +82,11 @@ async def find_program(engine: LocalEngine, path: Path | None, version: str | No
         raise SeatrialError(f"{path}: no such program")
     if not engine.PACKAGE:
         raise SeatrialError(f"{name} is not on PATH. {engine.INSTALL}")
-    if not version:
-        return await conda.cached_program(engine.PROGRAM, engine.PACKAGE, progress)
-    version = version.removeprefix("v")
-    if folder := conda.cached_versions(engine.PACKAGE).get(version):
+    if version and (folder := conda.cached_versions(engine.PACKAGE).get(version.removeprefix("v"))):
         return folder / engine.PROGRAM
     published = await conda.published_versions(engine.PACKAGE)
+    # Not whichever the cache has: that may be the old version that the other side asked for.
+    version = version.removeprefix("v") if version else list(published)[-1]
     if version not in published:
         newest = join_names(reversed(published), 8)
         raise SeatrialError(f"{name} is not on PATH, and conda-forge has only {newest}; put it on PATH by that name")

@@ -12,6 +12,7 @@ from seatrial.model import limits
 from seatrial.model.errors import InputError, LimitError, SeatrialError
 from seatrial.model.reading import TOO_LARGE, read_file
 from seatrial.model.source import ManifestSource, SourceForm
+from seatrial.programs.run import run
 from seatrial.sources.files import NEVER_MANIFESTS, archive_files, git_tree
 
 _Wanted = Callable[[str], bool]
@@ -91,13 +92,22 @@ def _walk(root: Path, is_kept: _Wanted, is_wanted: _Wanted, within: str = "") ->
         path, real = within + entry.name, Path(os.path.realpath(entry))
         if not (is_kept(path) if entry.is_dir() else is_wanted(path)):
             continue
-        if not real.is_relative_to(top) or ".git" in real.relative_to(top).parts:
-            cause = "the link leads out of the policy; give a folder that holds both ends, or --ignore the link"
+        is_inside = real.is_relative_to(top) and ".git" not in real.relative_to(top).parts
+        if not (is_inside or _is_tracked(real, root)):
+            cause = "the link leads out of the policy, to what git does not track here; --ignore it, or copy the file"
             raise InputError(str(entry), None, cause)
         if not entry.is_dir():
             yield path
         elif real not in {above.resolve() for above in entry.parents}:
             yield from _walk(root, is_kept, is_wanted, f"{path}/")
+
+
+def _is_tracked(path: Path, folder: Path) -> bool:
+    """Whoever can open a pull request can read these files anyway."""
+    try:
+        return bool(run("git", "--literal-pathspecs", "ls-files", "--", str(path), doing="follow a link", cwd=folder))
+    except SeatrialError:
+        return False
 
 
 def _in_archive(archive: Path, is_wanted: _Wanted) -> dict[str, bytes]:

@@ -24,8 +24,9 @@ def _version(_context: click.Context, _option: click.Parameter, given: str | Non
 )
 @click.option("--no-tests", is_flag=True, help="Ask only --requests, and not the tests beside the policies.")
 @click.option("--ignore", "ignored", metavar="PATTERN", multiple=True, help="Leave out these files or folders.")
-@click.option("--baseline-version", metavar="VERSION", callback=_version, help="Of the engine. [default: PATH's]")
-@click.option("--candidate-version", metavar="VERSION", callback=_version, help="[default: PATH's]")
+@click.option("--engine-version", metavar="VERSION", callback=_version, help="For both. [default: the one on PATH]")
+@click.option("--baseline-version", metavar="VERSION", callback=_version, help="The baseline's version of the engine.")
+@click.option("--candidate-version", metavar="VERSION", callback=_version, help="The candidate's.")
 @click.option("--baseline-program", type=_PROGRAM, metavar="FILE", help="The engine's binary, in place of a version.")
 @click.option("--candidate-program", type=_PROGRAM, metavar="FILE", help="The candidate's.")
 @click.option("--flag", "flags", metavar="FLAG", multiple=True, help="For both servers, as --flag=--v0-compatible.")
@@ -40,6 +41,7 @@ def check(
     paths: tuple[str, ...],
     no_tests: bool,
     ignored: tuple[str, ...],
+    engine_version: str | None,
     baseline_version: str | None,
     candidate_version: str | None,
     baseline_program: Path | None,
@@ -64,9 +66,9 @@ def check(
         raise click.UsageError("give a side's version or its program, not both")
     if no_tests and not paths:
         raise click.UsageError("--no-tests needs --requests")
-    old = Side(parse_source(baseline), baseline_program, baseline_version, flags + baseline_flags)
+    old = Side(parse_source(baseline), baseline_program, baseline_version or engine_version, flags + baseline_flags)
     source = old.source if candidate is None else parse_source(candidate)
-    new = Side(source, candidate_program, candidate_version, flags + candidate_flags)
+    new = Side(source, candidate_program, candidate_version or engine_version, flags + candidate_flags)
     if candidate is None and old == new:
         raise click.UsageError("give --candidate, or another version, program or flag for one side")
     if old.source.form is SourceForm.GIT and new.source.form is SourceForm.PATH:
