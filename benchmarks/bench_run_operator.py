@@ -1,6 +1,7 @@
 """`check --run-operator` beside the same check without it, on a harmless bump of the tests' Go operator.
 
-OBJECTS and RUNS choose a smaller size, and fewer repeats.
+PARTS chooses among `repeats`, `speed` and `scale`, with commas between them. OBJECTS and RUNS choose a smaller size,
+and fewer repeats.
 """
 
 import asyncio
@@ -26,6 +27,8 @@ from tests.support.images import running_registry
 from tests.support.tools import path_with
 
 OBJECTS, RUNS = int(os.environ.get("OBJECTS", 100)), int(os.environ.get("RUNS", 10))
+ALL_PARTS = ("repeats", "speed", "scale")
+PARTS = set(os.environ["PARTS"].split(",") if "PARTS" in os.environ else ALL_PARTS)
 # The old operator runs twice, and the new one and the old one after the rollback at least once each.
 OPERATOR_RUNS = 4
 MEGABYTES = 400
@@ -53,6 +56,8 @@ async def start_and_work(chart, objects):
 
 
 def main():
+    if not PARTS.issubset(ALL_PARTS):
+        raise SystemExit(f"PARTS takes {', '.join(ALL_PARTS)}")
     targets = Targets()
     with tempfile.TemporaryDirectory() as name, running_registry(Path(name)) as registry:
         folder, releases = Path(name), Releases(registry)
@@ -67,25 +72,30 @@ def main():
             apps = write(folder / "apps.yaml", *widgets(count))
             return timed_seatrial("check", old, new, "-r", apps, f"--release={NAMESPACE}/{NAME}", "-o", "json", *flags)
 
-        # These also fill the cache of images.
-        reports = [check(3, "--run-operator").stdout for _ in range(RUNS)]
-        verdicts = {json.loads(report)["verdict"] for report in reports}
-        is_stable = len(set(reports)) == 1 and verdicts == {"compatible"}
-        figures = f"{len(set(reports))} distinct, {' and '.join(sorted(verdicts))}"
-        targets.show(f"{RUNS} runs of a harmless bump give one report, and no warning", figures, is_stable)
-
-        plain, own = check(OBJECTS), asyncio.run(start_and_work(folder / "old", widgets(OBJECTS)))
-        small, allowed = check(OBJECTS, "--run-operator"), 2 * plain.seconds + OPERATOR_RUNS * own
-        figures = f"{small.seconds:.1f} s against 2 x {plain.seconds:.1f} s + {OPERATOR_RUNS} x {own:.1f} s"
-        what = f"{OBJECTS:,} objects in twice the plain check, plus the operators' own start and work"
-        targets.show(what, figures, small.seconds <= allowed)
-
-        large = check(10 * OBJECTS, "--run-operator")
-        figures = f"{large.seconds:.1f} s, {large.seconds / small.seconds:.1f} times as long"
-        targets.show(f"{10 * OBJECTS:,} objects in ten times that", figures, large.seconds <= 10 * small.seconds)
-        reconciled = json.loads(large.stdout)["operator"]["reconciled"]
-        targets.show("every object is reconciled", f"{reconciled:,}", reconciled == 10 * OBJECTS)
-        targets.show(f"our own process under {MEGABYTES} MB", f"{large.megabytes:.0f} MB", large.megabytes < MEGABYTES)
+        # The first run also fills the cache of images.
+        reports = [check(3, "--run-operator").stdout for _ in range(RUNS if "repeats" in PARTS else 1)]
+        if "repeats" in PARTS:
+            verdicts = {json.loads(report)["verdict"] for report in reports}
+            is_stable = len(set(reports)) == 1 and verdicts == {"compatible"}
+            figures = f"{len(set(reports))} distinct, {' and '.join(sorted(verdicts))}"
+            targets.show(f"{RUNS} runs of a harmless bump give one report, and no warning", figures, is_stable)
+        if PARTS & {"speed", "scale"}:
+            small = check(OBJECTS, "--run-operator")
+        if "speed" in PARTS:
+            plain, own = check(OBJECTS), asyncio.run(start_and_work(folder / "old", widgets(OBJECTS)))
+            figures = f"{small.seconds:.1f} s against 2 x {plain.seconds:.1f} s + {OPERATOR_RUNS} x {own:.1f} s"
+            what = f"{OBJECTS:,} objects in twice the plain check, plus the operators' own start and work"
+            targets.show(what, figures, small.seconds <= 2 * plain.seconds + OPERATOR_RUNS * own)
+        if "scale" in PARTS:
+            large = check(10 * OBJECTS, "--run-operator")
+            figures = f"{large.seconds:.1f} s, {large.seconds / small.seconds:.1f} times as long"
+            targets.show(f"{10 * OBJECTS:,} objects in ten times that", figures, large.seconds <= 10 * small.seconds)
+            report = json.loads(large.stdout)
+            reconciled, verdict = report["operator"]["reconciled"], report["verdict"]
+            is_right = (reconciled, verdict) == (10 * OBJECTS, "compatible")
+            targets.show("every object is reconciled, with no warning", f"{reconciled:,}, {verdict}", is_right)
+            megabytes = large.megabytes
+            targets.show(f"our own process under {MEGABYTES} MB", f"{megabytes:.0f} MB", megabytes < MEGABYTES)
     targets.exit()
 
 

@@ -77,6 +77,10 @@ async def _rehearse_releases(scenario: Scenario, options: RehearsalOptions, prog
 
     ledger, sandbox = Ledger(), None
     async with open_run(scenario, reviews(), ledger, progress) as run, contextlib.AsyncExitStack() as stack:
+        if options.operators:
+            from seatrial.rehearsal.operators.check import OperatorCheck, starting_sandbox
+
+            starting = await stack.enter_async_context(starting_sandbox(scenario, options.operators, progress))
         await run.install()
         # It starts while Helm upgrades.
         if run.scenario().before.crds:
@@ -88,10 +92,8 @@ async def _rehearse_releases(scenario: Scenario, options: RehearsalOptions, prog
         stack.push_async_callback(cancel, rolling_back)
         operators = None
         if options.operators:
-            from seatrial.rehearsal.operators.check import OperatorCheck
-
             operators = OperatorCheck(run.context, scenario, options.operators, options.grouping, stack)
-            await operators.upgrade()
+            await operators.upgrade(starting)
             scenario, options = operators.scenario, replace(options, webhook=options.webhook or operators.webhooks)
         if sandbox is None and (scenario.before.crds or scenario.after.crds):
             sandbox = await stack.enter_async_context(open_sandbox(scenario.state.version, progress))

@@ -3,18 +3,22 @@
 Operators have settled when the audit log shows no progress, and their pods are idle or only repeat themselves.
 
 A status outlives the operator that wrote it, and most operators write nothing while nothing changes. So where an
-operator leaves an object alone, the object is probed: its status is removed, or else what it owns, and the operator is
-started again. If that comes back, the operator reconciles the object.
+operator leaves an object alone, the object is probed: its status is removed, or else what it owns. If that comes back,
+the operator reconciles the object. One that pays no heed to such a change is started again.
 """
 
 import asyncio
+import logging
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 from seatrial.installers.deletes import holds_data
 from seatrial.kube.client import MERGE_PATCH
 from seatrial.kube.concurrency import for_each
 from seatrial.kube.objects import is_secret
+from seatrial.kube.waiting import SANDBOX_INTERVAL
 from seatrial.pods.status import PodStatus
 from seatrial.rehearsal.health import Health
 from seatrial.rehearsal.operators.install import OperatorSandbox, Rollout
@@ -40,6 +44,8 @@ _LONGEST_BUSY = 10.0
 _IDLE_CPU = 0.04
 # Operators that still make progress after this many seconds, and one more for each object, do not settle.
 _LONGEST_RUN = 120.0
+
+_log = logging.getLogger(__name__)
 
 
 class OperatorWatch:
@@ -71,7 +77,13 @@ class OperatorWatch:
         if all(pod in seen.failed_pods for pod in seen.pods):
             return seen
         again = Observation(hooks=seen.hooks, refused=seen.refused, objects=seen.objects)
-        await self._probe(again, seen, seen.with_status | seen.with_children)
+        await self._delete_children(again, seen.with_children - seen.with_status)
+        # Operators that still ran would do all of their work again, only to be stopped.
+        await self._operators.node.stop()
+        if need_webhooks := await self._remove_statuses(again, seen.with_status):
+            await self._operators.restart()
+            await self._remove_statuses(again, need_webhooks)
+        await self._operators.restart()
 
         def is_pending_again() -> bool:
             failing = (key for key in again.with_status if key in again.objects and again.objects[key].failing)
@@ -88,8 +100,15 @@ class OperatorWatch:
         def unproven() -> set[ObjectId]:
             return silent(seen, control) | newly_failing(seen, control).keys()
 
-        if probes and unproven() and len(seen.failed_pods) <= len(control.failed_pods):
-            await self._probe(seen, control, silent(seen, control))
+        def is_in_doubt() -> bool:
+            return probes and bool(unproven()) and len(seen.failed_pods) <= len(control.failed_pods)
+
+        if is_in_doubt() and (keys := silent(seen, control)):
+            await self._delete_children(seen, keys - control.with_status)
+            await self._remove_statuses(seen, keys & control.with_status)
+            await self._settle(seen, lambda: False, _PATIENCE_BEFORE_FAILING)
+        if is_in_doubt():
+            await self._operators.restart()
             await self._settle(seen, lambda: bool(unproven()), _PATIENCE_BEFORE_FAILING)
         return seen
 
@@ -108,34 +127,48 @@ class OperatorWatch:
         self._resources.update(resource_of(event) for event in events if event.is_write)
         self._mark = mark
 
-    async def _probe(self, seen: Observation, control: Observation, keys: Collection[ObjectId]) -> None:
-        """The objects are changed while the operators still run, since a write may need their webhooks."""
+    async def _delete_children(self, seen: Observation, keys: Collection[ObjectId]) -> None:
+        """Probes objects that have no status. The operators must be running, since a delete may need their webhooks."""
         operators, owners = self._operators, Owners(seen.objects, self.checked)
         self._read_audit(Activity())
 
-        async def remove_status(key: ObjectId) -> None:
-            if key in seen.objects and (path := await operators.objects.path(seen.objects[key].ref)):
-                path += "/status" if self.checked[key].has_status_subresource else ""
-                reply = await operators.client.request("PATCH", path, {"status": None}, content_type=MERGE_PATCH)
-                if reply.ok and not reply.body.get("status"):
-                    seen.cleared.add(key)
-
-        await for_each([key for key in keys if key in control.with_status], remove_status)
-        for key, state in seen.objects.items():
-            owner = next(owners.chain(key), None)
+        async def delete(key: ObjectId) -> None:
+            state = seen.objects[key]
             # A Secret may hold a password that would come back as another.
-            is_wanted = owner in keys and owner not in control.with_status and not is_secret(state.ref)
-            if is_wanted and not await holds_data(operators.objects, state.ref):
+            if not is_secret(state.ref) and not await holds_data(operators.objects, state.ref):
                 seen.probed[key] = state
                 await operators.delete(state.ref)
-        await operators.restart()
+
+        await for_each([key for key in seen.objects if next(owners.chain(key), None) in keys], delete)
+
+    async def _remove_statuses(self, seen: Observation, keys: Collection[ObjectId]) -> list[ObjectId]:
+        """Returns the objects for which the server refused that."""
+        operators, refused = self._operators, []
+
+        async def remove(key: ObjectId) -> None:
+            one, ref = self.checked[key], seen.objects[key].ref
+            # At its own version it is least likely to pass through a conversion, which is slow and may lose a field.
+            own = replace(ref, api_version=one.resource.api_version)
+            for candidate in dict.fromkeys([own, ref]):
+                if path := await operators.objects.path(candidate):
+                    path += "/status" if one.has_status_subresource else ""
+                    reply = await operators.client.request("PATCH", path, {"status": None}, content_type=MERGE_PATCH)
+                    if reply.ok:
+                        seen.cleared.update([] if reply.body.get("status") else [key])
+                        return
+            refused.append(key)
+
+        await for_each([key for key in keys if key in seen.objects], remove)
+        return refused
 
     async def _settle(self, seen: Observation, is_pending: Callable[[], bool], patience: float) -> None:
         """Fills in `seen`. While something `is_pending`, the operators get `patience` seconds to make progress."""
+        _log.info("wait for the operators to settle")
         node, clock = self._operators.node, time.monotonic
         deadline = clock() + _LONGEST_RUN + len(self.checked)
-        progressed = idle_since = clock()
-        cpu, is_looping, is_stale = node.cpu_seconds(), False, True
+        progressed, is_looping, is_stale = clock(), False, True
+        # These are the times at which the pods' CPU seconds were read. The first is at least one quiet stretch old.
+        usage = deque([(clock(), node.cpu_seconds())])
         while clock() < deadline:
             requests = self._read_audit(seen.activity)
             is_stale |= bool(requests)
@@ -143,10 +176,11 @@ class OperatorWatch:
                 progressed, is_looping = clock(), False
             elif requests:
                 is_looping = True
-            if node.cpu_seconds() - cpu > _IDLE_CPU:
-                cpu, idle_since = node.cpu_seconds(), clock()
-            quiet = clock() - progressed
-            if quiet > _QUIET and (is_looping or clock() - idle_since > _QUIET or quiet > _LONGEST_BUSY):
+            usage.append((clock(), node.cpu_seconds()))
+            while usage[-1][0] - usage[1][0] > _QUIET:
+                usage.popleft()
+            quiet, is_idle = clock() - progressed, usage[-1][1] - usage[0][1] <= _IDLE_CPU
+            if quiet > _QUIET and (is_looping or is_idle or quiet > _LONGEST_BUSY):
                 if is_stale:
                     await self._read_objects(seen)
                     # The server may have been too busy to answer the operators, so the log is read once more.
@@ -161,7 +195,7 @@ class OperatorWatch:
                 if is_hopeless or quiet > patience or not (is_pending() or is_restarting):
                     return
                 await asyncio.sleep(_QUIET / 2)
-            await asyncio.sleep(_QUIET / 10)
+            await asyncio.sleep(SANDBOX_INTERVAL)
         await self._read_objects(seen)
         seen.pods, seen.has_settled = node.pods(), False
 
