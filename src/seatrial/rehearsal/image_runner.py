@@ -13,7 +13,7 @@ from seatrial.model.rules.upgrade import STEP_FAILED
 from seatrial.model.stopped import UpgradeStoppedError
 from seatrial.rehearsal.logs import LogRedactor
 from seatrial.rehearsal.operators.changes import ChangeReview, Noise
-from seatrial.rehearsal.operators.failures import FailureReview
+from seatrial.rehearsal.operators.failures import FailureReview, of_settling
 from seatrial.rehearsal.operators.install import (
     Action,
     OperatorSandbox,
@@ -133,6 +133,7 @@ class ImageRunner(OperatorRunner):
         changes = ChangeReview(watch.checked, everything, everything - shipped[-1], Noise.between(first, control))
         findings += FailureReview(watch.checked, first, control, set(), self._redactor).of_rights(seen)
         findings += changes.after_upgrade(control, seen)
+        findings += [*of_settling(control, "old"), *of_settling(seen, "new")]
 
     async def bypass_admission(self) -> None:
         manifests = self._releases[self._release].manifests

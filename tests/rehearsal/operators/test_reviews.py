@@ -1,6 +1,7 @@
 """What is made of the operators' runs. None of these needs a server."""
 
 import asyncio
+import time
 
 import orjson
 import pytest
@@ -15,8 +16,8 @@ from seatrial.rehearsal.logs import LogRedactor, relevant_lines
 from seatrial.rehearsal.operators.changes import ChangeReview, Noise
 from seatrial.rehearsal.operators.failures import FailureReview
 from seatrial.rehearsal.operators.install import RenderedRelease
-from seatrial.rehearsal.operators.objects import UserObject, read_user_objects
-from seatrial.rehearsal.operators.observation import ObjectId, ObjectState, Observation
+from seatrial.rehearsal.operators.objects import AlteredFields, UserObject, read_user_objects
+from seatrial.rehearsal.operators.observation import Denial, ObjectId, ObjectState, Observation
 from seatrial.rehearsal.operators.pod_templates import template_changes
 from seatrial.rehearsal.scenario import ClusterState
 from tests.support.crds import live_crd, write
@@ -46,6 +47,8 @@ def env(*names):
         (template(args=["run", "a"]), template(args=["run", "b"]), ["containers[db].args changes"]),
         (template(), template(image="db:2"), ["containers[db].image becomes db:2"]),
         (template({"at": "2026-01-01T00:00:00Z"}), template({"at": "2026-01-01T00:00:09Z"}), []),
+        (template({"at": str(int(time.time()))}), template({"at": str(time.time_ns())}), []),
+        (template({"heap": str(2**30)}), template({"heap": str(3 * 2**29)}), ["metadata.annotations.heap changes"]),
         (template(), template({"a.b/at": "2026-01-01T00:00:00Z"}), ['metadata.annotations["a.b/at"] is added']),
     ],
 )
@@ -192,6 +195,24 @@ def test_each_form_of_an_object_is_run_and_a_template_is_unverified(tmp_path):
     assert [(one.rule, one.unverified) for one in found.unrendered] == [("source-unrendered", True)]
 
 
+@pytest.mark.parametrize(
+    ("old_refuses_edit", "new_refuses_edit", "rules"),
+    [(False, False, []), (False, True, ["object-denied"]), (True, True, ["operator-unverified"])],
+)
+def test_a_webhook_that_allows_no_second_copy_hides_no_refused_edit(old_refuses_edit, new_refuses_edit, rules):
+    old, new, said = running(), running(), 'admission webhook "a.example.com" denied the request: no'
+    old.denied, new.denied = ({BASKET.key: Denial(said, one)} for one in (old_refuses_edit, new_refuses_edit))
+    review = FailureReview({BASKET.key: BASKET}, old, old, (), LogRedactor([], []))
+    assert [one.rule for one in (*review.after_upgrade(new), *dict(review.unverified_objects({})).values())] == rules
+
+
+def test_a_field_that_the_old_release_only_changes_can_still_be_lost():
+    altered = AlteredFields(lost=[("spec", "note")], changed=[("spec", "size")])
+    assert altered.explains(("spec", "note", "text"), is_loss=True)
+    assert altered.explains(("spec", "size"), is_loss=False)
+    assert not altered.explains(("spec", "size"), is_loss=True)
+
+
 def test_an_old_operator_that_no_longer_starts_spoils_the_rollback():
     review = FailureReview({BASKET.key: BASKET}, running(), running(), (), LogRedactor([], []))
     (finding,) = review.after_rollback(running(crashes=True))
@@ -209,7 +230,7 @@ def test_only_conditions_of_a_known_meaning_say_that_something_is_wrong():
 
 
 def test_a_release_keeps_only_the_secrets_that_are_meant_for_its_pods():
-    manifests = [secret("system", name, "hunter2") for name in ("mounted", "unrelated", "named")]
+    manifests = [secret("system", name, "hunter2") for name in ("mounted", "mount", "named")]
     manifests.append(secret("system", "empty", "") | {"stringData": {}})
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": {"volumes": [{"secret": "mounted"}]}}
     release = RenderedRelease("system", "operator", {}, [*manifests, pod])
@@ -217,7 +238,7 @@ def test_a_release_keeps_only_the_secrets_that_are_meant_for_its_pods():
     def withheld(is_live):
         return [one["metadata"]["name"] for one in release.with_secrets_withheld(is_live, ["system/named"]).withheld]
 
-    assert (withheld(False), withheld(True)) == (["unrelated"], ["mounted", "unrelated"])
+    assert (withheld(False), withheld(True)) == (["mount"], ["mounted", "mount"])
 
 
 def test_a_log_keeps_its_cause_and_loses_its_secrets():

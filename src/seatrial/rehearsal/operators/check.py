@@ -1,14 +1,17 @@
 """`check --run-operator`: the old operators settle on the objects, then the new ones, and then the old ones again."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from seatrial.installers.deletes import identity
+from seatrial.kube.concurrency import cancel
 from seatrial.model.crd import KIND, Crd
 from seatrial.model.document import Json, ObjectRef, as_dict, key_of
 from seatrial.model.findings import Finding
-from seatrial.model.paths import ANY, FieldPath, overlaps, value_at
+from seatrial.model.paths import ANY, value_at
+from seatrial.model.progress import Progress
 from seatrial.model.release import Release
 from seatrial.model.rules.objects import LOSES_FIELD, VALUE_CHANGES
 from seatrial.model.rules.operators import OPERATOR_UNVERIFIED, RESTARTS_WORKLOAD, ROLLBACK_FAILS
@@ -27,6 +30,7 @@ from seatrial.rehearsal.operators.install import (
     shipped_by,
 )
 from seatrial.rehearsal.operators.objects import (
+    AlteredFields,
     altered_fields,
     ask_webhooks,
     load_objects,
@@ -60,6 +64,20 @@ class _Upgrade:
     seen: Observation
 
 
+@contextlib.asynccontextmanager
+async def starting_sandbox(
+    scenario: Scenario, options: OperatorOptions, progress: Progress
+) -> AsyncIterator[Awaitable[OperatorSandbox]]:
+    """Starts the operators' sandbox while the installers work. Awaiting it may raise CannotRunError."""
+    async with contextlib.AsyncExitStack() as stack:
+        sandbox = open_operator_sandbox(scenario.state.version, options.reading.mirrors, progress, scenario.cluster_ips)
+        starting = asyncio.create_task(stack.enter_async_context(sandbox))
+        try:
+            yield starting
+        finally:
+            await cancel(starting)
+
+
 class OperatorCheck:
     """Call `upgrade`, check the objects of `scenario` through `webhooks`, and then call `finish`."""
 
@@ -88,10 +106,10 @@ class OperatorCheck:
                     self._leave_out(index)
         self._findings: list[Finding] = []
         self._not_checked: list[str] = []
-        self._altered: dict[ObjectId, list[FieldPath]] = {}
+        self._altered: dict[ObjectId, AlteredFields] = {}
         self._upgrade: _Upgrade | None = None
 
-    async def upgrade(self) -> None:
+    async def upgrade(self, starting: Awaitable[OperatorSandbox]) -> None:
         """Adds the CRDs that the operators install themselves to `scenario`."""
         if not self._has_workloads():
             open_without_operator(self.scenario, self._ledger)
@@ -100,9 +118,12 @@ class OperatorCheck:
         known = [*(one.data for one in self.scenario.state.existing), *manifests]
         config = await read_config(self._options, [data for data in known if data["kind"] == "Secret"])
         try:
-            version, mirrors = self.scenario.state.version, self._options.reading.mirrors
-            sandbox = open_operator_sandbox(version, mirrors, self._progress, cluster_ips_of((*self._old, *self._new)))
-            operators = await self._stack.enter_async_context(sandbox)
+            operators, addresses = await starting, cluster_ips_of((*self._old, *self._new))
+            if set(addresses) - {"None", *self.scenario.cluster_ips}:
+                # Only the render has shown these, and a server takes none outside the range that it started with.
+                version, mirrors = self.scenario.state.version, self._options.reading.mirrors
+                sandbox = open_operator_sandbox(version, mirrors, self._progress, addresses)
+                operators = await self._stack.enter_async_context(sandbox)
             await self._furnish(operators, config)
             await self._pull_images(operators)
             if self._has_workloads():
@@ -268,8 +289,8 @@ class OperatorCheck:
         if finding.rule not in (LOSES_FIELD.name, VALUE_CHANGES.name) or not (finding.object and finding.crd):
             return False
         for namespace in (finding.object.namespace or "default", ""):
-            paths = self._altered.get(ObjectId(finding.crd, namespace, str(finding.object.name)), ())
-            if any(overlaps(path, finding.path) and len(path) <= len(finding.path) for path in paths):
+            altered = self._altered.get(ObjectId(finding.crd, namespace, str(finding.object.name)))
+            if altered and altered.explains(finding.path, is_loss=finding.rule == LOSES_FIELD.name):
                 return True
         return False
 

@@ -73,7 +73,10 @@ class FailureReview:
         """Many kinds never get a status, so it takes a further sign to say that the lack of one is a failure."""
         control, state = self.control, self.control.objects.get(one.key)
         if state is None:
-            return ""
+            # Its kind may have no conversion webhook that answers, and then nothing is known of it.
+            return "Under the old release it cannot be read." if one.key.resource in control.unreadable else ""
+        if (denial := control.denied.get(one.key)) and denial.is_of_edit:
+            return "The old release refuses every edit of it too, so the new webhooks were not tried on it."
         if one.key in control.with_status:
             return f"Under the old operator it is {self._conditions(state.failing)} too." if state.failing else ""
         if one.key.resource in self._kinds_with_status:
@@ -177,24 +180,33 @@ class FailureReview:
         for key, failing in newly_failing(seen, control).items():
             messages[key] = f"Under the {side} operator it becomes {self._conditions(failing)}."
         unread = control.activity.read - seen.activity.read
+        denied = self._newly_denied(seen)
         for key in self.checked.keys() & control.objects.keys():
-            if key.resource in seen.unreadable.keys() - control.unreadable.keys():
+            if key.resource in seen.unreadable and key.resource not in control.unreadable:
                 reason = self.redactor.text(server_errors.without_proxy_error(seen.unreadable[key.resource]))
                 messages[key] = f"Under the {side} release it cannot be read: {reason}"
             elif key.resource in unread and key in seen.objects:
                 messages[key] = f"The {side} operator never reads objects of this kind."
-            elif key in seen.denied.keys() - control.denied.keys() and not server_errors.denier(seen.denied[key]):
-                reason = self.redactor.text(server_errors.without_proxy_error(seen.denied[key]))
+            elif key in denied and not server_errors.denier(denied[key]):
+                reason = self.redactor.text(server_errors.without_proxy_error(denied[key]))
                 messages[key] = f"It cannot be written any more: {reason}"
         new_lines = logs.without_lines_like(seen.log, control.log)
         for index, key in enumerate(sorted(messages.keys() & self.checked.keys())):
             log = logs.relevant_lines(new_lines, [key.name]) if index < _OBJECTS_WITH_LOG else []
             yield self._with_log(self.checked[key].finding(rule, messages[key]), log)
 
+    def _newly_denied(self, seen: Observation) -> dict[ObjectId, str]:
+        before = self.control.denied
+        return {
+            key: denial.message
+            for key, denial in seen.denied.items()
+            if key not in before or (denial.is_of_edit and not before[key].is_of_edit)
+        }
+
     def _denials(self, seen: Observation) -> Iterator[Finding]:
-        for key in sorted(seen.denied.keys() - self.control.denied.keys()):
-            if denier := server_errors.denier(seen.denied[key]):
-                reason = self.redactor.text(server_errors.denial_reason(seen.denied[key]))
+        for key, message in sorted(self._newly_denied(seen).items()):
+            if denier := server_errors.denier(message):
+                reason = self.redactor.text(server_errors.denial_reason(message))
                 # Without the object's own name, objects that share a cause share the message.
                 reason = reason.replace(f' "{key.name}"', "")
                 fix = "Change the object before you upgrade."
@@ -206,10 +218,7 @@ class FailureReview:
             for ref, reason in seen.refused.items()
             if not (seen.failed_pods and server_errors.is_from_admission_webhook(reason))
         ]
-        if not seen.has_settled:
-            message = f"The {side} operator kept making new requests, and was stopped before it had settled."
-            findings.append(OPERATOR_UNVERIFIED.finding(message, fix=_IN_A_CLUSTER, variant=f"{side} settles"))
-        return findings
+        return [*findings, *of_settling(seen, side)]
 
     def _conditions(self, failing: Mapping[str, str]) -> str:
         return " and ".join(f"{what} ({self.redactor.text(why)})" if why else what for what, why in failing.items())
@@ -230,6 +239,12 @@ class FailureReview:
 
     def _with_log(self, finding: Finding, lines: Sequence[str]) -> Finding:
         return replace(finding, extra={"log": list(map(self.redactor.text, lines))}) if lines else finding
+
+
+def of_settling(seen: Observation, side: str) -> Iterator[Finding]:
+    if not seen.has_settled:
+        message = f"The {side} operator kept making new requests, and was stopped before it had settled."
+        yield OPERATOR_UNVERIFIED.finding(message, fix=_IN_A_CLUSTER, variant=f"{side} settles")
 
 
 def _not_written(ref: ObjectRef, side: str) -> Finding:

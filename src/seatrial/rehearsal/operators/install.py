@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
-
-import orjson
 
 from seatrial.installers.deletes import Identity, has_keep_policy, holds_data, identity, without
 from seatrial.installers.manifests import in_apply_order
@@ -18,7 +17,7 @@ from seatrial.kube.objects import ObjectClient, is_secret, ref_of
 from seatrial.kube.resources import CRDS
 from seatrial.kube.waiting import WaitTimeoutError, wait_until
 from seatrial.model.crd import KIND, Crd
-from seatrial.model.document import Json, Location, ObjectRef, Origin, as_dict, is_built_in, metadata_of
+from seatrial.model.document import Json, Location, ObjectRef, Origin, as_dict, is_built_in, metadata_of, scalars_in
 from seatrial.model.managed_fields import managed_entries
 from seatrial.model.paths import value_at
 from seatrial.model.progress import Progress
@@ -38,6 +37,7 @@ _MANAGER = {"fieldManager": _HELM}
 # A CA bundle that is shorter than any certificate is a placeholder for the one that is injected.
 _SHORTEST_CA_BUNDLE = 100
 _START_SECONDS = 90
+_NAME = re.compile(r"[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?")
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,15 @@ class RenderedRelease:
         What a live release holds is the user's, whoever refers to it.
         """
         everything = self.everything
-        others = b"" if is_live else orjson.dumps([one for one in everything if not is_secret(ref_of(one))])
+        others = [] if is_live else [one for one in everything if not is_secret(ref_of(one))]
+        # A name may stand in a flag, or after its namespace. A part of a longer name refers to nothing.
+        words = {word for text in scalars_in(others) for word in _NAME.findall(str(text))}
 
         def is_kept(data: Json) -> bool:
             ref = ref_of(data)
             if not (is_secret(ref) and (data.get("data") or data.get("stringData"))):
                 return True
-            return f"{ref.namespace}/{ref.name}" in named or str(ref.name).encode() in others
+            return f"{ref.namespace}/{ref.name}" in named or ref.name in words
 
         return replace(
             self,

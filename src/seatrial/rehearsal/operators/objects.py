@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from seatrial.kube import server_errors
 from seatrial.kube.admission import read_admission
@@ -18,11 +19,11 @@ from seatrial.model.document import Document, Json, ObjectRef, as_dict, group_an
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding, Rule
 from seatrial.model.managed_fields import version_of
-from seatrial.model.paths import FieldPath
+from seatrial.model.paths import FieldPath, overlaps
 from seatrial.model.release import SourceSummary, unrendered_finding
 from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.rehearsal.operators.install import OperatorSandbox
-from seatrial.rehearsal.operators.observation import ObjectId
+from seatrial.rehearsal.operators.observation import Denial, ObjectId
 from seatrial.rehearsal.operators.options import OperatorOptions
 from seatrial.rehearsal.scenario import ClusterState, Scenario
 from seatrial.rewrite.content import content_of
@@ -157,20 +158,21 @@ async def load_objects(operators: OperatorSandbox, objects: Sequence[UserObject]
     return refused
 
 
-async def ask_webhooks(client: Client, objects: Iterable[UserObject]) -> dict[ObjectId, str]:
+async def ask_webhooks(client: Client, objects: Iterable[UserObject]) -> dict[ObjectId, Denial]:
     """Tries to edit each object and to create it again. Returns what a webhook said to each that it refused."""
     webhooks = [hook for hook in (await read_admission(client)).hooks if hook.kind.endswith("WebhookConfiguration")]
-    denied: dict[ObjectId, str] = {}
+    denied: dict[ObjectId, Denial] = {}
 
     async def ask(one: UserObject) -> None:
         namespace, name = one.key.namespace, one.key.name
         path = one.resource.path(namespace, name)
         reply = await client.request("PATCH", path, _TOUCH, params=_DRY_RUN, content_type=MERGE_PATCH)
-        if not _is_from_webhook(reply):
+        is_of_edit = _is_from_webhook(reply)
+        if not is_of_edit:
             # Admission comes before the server finds that the name is taken.
             reply = await client.request("POST", one.resource.path(namespace), one.manifest, params=_DRY_RUN)
         if _is_from_webhook(reply):
-            denied[one.key] = reply.message
+            denied[one.key] = Denial(reply.message, is_of_edit)
 
     await for_each((one for one in objects if any(hook.rules_for(one.resource) for hook in webhooks)), ask)
     return denied
@@ -180,14 +182,24 @@ def _is_from_webhook(reply: Response) -> bool:
     return not reply.ok and server_errors.is_from_admission_webhook(reply.message)
 
 
-async def altered_fields(client: Client, objects: Iterable[UserObject]) -> dict[ObjectId, list[FieldPath]]:
+class AlteredFields(NamedTuple):
+    lost: list[FieldPath]
+    changed: list[FieldPath]
+
+    def explains(self, path: FieldPath, is_loss: bool) -> bool:
+        """A value that is only changed today, as by a mutating webhook, is still there to be lost."""
+        altered = self.lost if is_loss else [*self.lost, *self.changed]
+        return any(overlaps(one, path) and len(one) <= len(path) for one in altered)
+
+
+async def altered_fields(client: Client, objects: Iterable[UserObject]) -> dict[ObjectId, AlteredFields]:
     """Returns the fields that do not read back as they were written, for each object behind a conversion webhook."""
     altered = {}
 
     async def compare(one: UserObject) -> None:
         reply = await client.request("GET", one.resource.path(one.key.namespace, one.key.name), retries=NO_RETRIES)
-        if reply.ok and (paths := Diff(one.manifest, reply.body).removed_or_changed):
-            altered[one.key] = paths
+        if reply.ok and (diff := Diff(one.manifest, reply.body)).removed_or_changed:
+            altered[one.key] = AlteredFields(diff.removed, diff.changed)
 
     await for_each((one for one in objects if one.crd.has_webhook), compare)
     return altered

@@ -41,6 +41,12 @@ class ObjectId(NamedTuple):
     name: str
 
 
+class Denial(NamedTuple):
+    message: str
+    # Otherwise only creating it again is refused, as by a webhook that allows no two alike.
+    is_of_edit: bool
+
+
 @dataclass(frozen=True)
 class ObjectState:
     ref: ObjectRef
@@ -132,7 +138,7 @@ class Observation:
     # These were left with no status, so any that they have now is the operators' work.
     cleared: set[ObjectId] = field(default_factory=set)
     # What the admission webhooks said to each object that they refused.
-    denied: dict[ObjectId, str] = field(default_factory=dict)
+    denied: dict[ObjectId, Denial] = field(default_factory=dict)
     has_settled: bool = True
 
     @property

@@ -1,6 +1,7 @@
 """Says how one pod template differs from another, in words that hold no value but an image's name."""
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,9 @@ from seatrial.rehearsal.operators.observation import without_random_suffix
 
 # The items of a list are told apart by the first of these keys that all of them have.
 _ITEM_KEYS = ("mountPath", "name")
-_IS_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*|1\d{9}(?:\d{3}){0,3}").fullmatch
+_IS_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*").fullmatch
+_AS_UNIX_TIME = re.compile(r"([0-9]{10})(?:[0-9]{3}){0,3}").fullmatch
+_DAY = 24 * 3600
 _FLAG = re.compile(r"--?[\w.-]+(?==|$)")
 
 
@@ -42,7 +45,7 @@ def template_changes(before: bytes, after: bytes) -> list[TemplateChange]:
 
 
 def _changes(old: Any, new: Any, path: FieldPath, field: str) -> Iterator[TemplateChange]:
-    if old == new or all(isinstance(one, str) and _IS_TIMESTAMP(one) for one in (old, new)):
+    if old == new or all(isinstance(one, str) and _is_timestamp(one) for one in (old, new)):
         return
     old, new = _or_empty(old, new), _or_empty(new, old)
     name = field.removeprefix(".spec").removeprefix(".")
@@ -63,6 +66,12 @@ def _changes(old: Any, new: Any, path: FieldPath, field: str) -> Iterator[Templa
         yield TemplateChange(path, name, "is added" if old is ABSENT else "is removed")
     else:
         yield TemplateChange(path, name, f"becomes {new}" if path[-1] == "image" else "changes")
+
+
+def _is_timestamp(text: str) -> bool:
+    """A number counts only if it is about now, since a limit of 1 GiB has as many digits."""
+    number = _AS_UNIX_TIME(text)
+    return abs(int(number[1]) - time.time()) < _DAY if number else bool(_IS_DATE(text))
 
 
 def _or_empty(value: Any, other: Any) -> Any:
