@@ -132,7 +132,7 @@ def test_a_plain_server_shows_fewer_rules_and_its_errors_of_outputs_and_schemas_
             cerbos.connect(Endpoint(new_url, timeout=60)) as new,
         ):
             sides = [
-                RunningPolicy({name: text.encode() for name, text in sorted(files.items())}, service)
+                RunningPolicy({f"testdata/{name}": text.encode() for name, text in sorted(files.items())}, service)
                 for files, service in ((old_files, old), (new_files, new))
             ]
             return await unreached_rules("cerbos", *sides, requests), await new.ask(requests[:1])
@@ -144,7 +144,10 @@ def test_a_plain_server_shows_fewer_rules_and_its_errors_of_outputs_and_schemas_
         found, (answer,) = asyncio.run(work(old_url, new_url))
     # It takes no test's token, and does not say which of the two new rules for employees lets the reader in.
     unsure = {"boss.yaml:8", "report.yaml:10"}
-    assert {str(rule.location) for rule in found.unreached if not rule.is_removed} == {*UNREACHED, *unsure}
+    assert {str(rule.location).removeprefix("testdata/") for rule in found.unreached if not rule.is_removed} == {
+        *UNREACHED,
+        *unsure,
+    }
     output, invalid = answer.detail.values()
     assert ("missing" in output["error"], "title" in invalid[0]["message"]) == (True, True)
 

@@ -149,9 +149,10 @@ test_by_user if count(by_user) == 1 with input as {"users": ["ann"]}
 test_signed_in if signed_in with data.p.token as {"valid": true}
 """
     for side, limit, words, member in (("old", "1", "no", "user"), ("new", '"1"', "never", "lower(user)")):
-        write(tmp_path / side, {"p.rego": policy % (limit, words, member), "p_test.rego": tests % limit})
+        write(tmp_path / side, {"test/p.rego": policy % (limit, words, member), "p_test.rego": tests % limit})
     result = opa_check(tmp_path, "--baseline=old", "--candidate=new")
     assert (result.returncode, places(result)) == (0, [("decision-changed", "new/p_test.rego:4")])
+    assert result.json()["coverage"]["checks"]["changedRules"] == {"checked": 3, "unverified": 0}
     assert [one["request"]["path"] for one in result.json()["intended"]] == ["p/limit"]
 
 
@@ -200,7 +201,8 @@ read := json.match_schema({{}}, {{"$ref": "file://{tmp_path}/private.json"}})
     sent, found, read = (one["candidate"] for one in findings if one["rule"] == "expectation-unmet")
     assert "operation not permitted" in sent["decision"]
     assert (found, read) == ({"decision": "nothing"}, {"undefined": True})
-    assert [one["location"]["line"] for one in findings if one["rule"] == "comparison-incomplete"] == [3, 4]
+    assert (findings[-1]["rule"], findings[-1]["location"]["line"]) == ("comparison-incomplete", 3)
+    assert "http.send, opa.runtime" in findings[-1]["message"]
     (tmp_path / "policy/data.json").symlink_to(tmp_path / "private.json")
     assert "policy/data.json: the link leads out of the policy" in opa_check(tmp_path, *flags[:2]).stderr
 

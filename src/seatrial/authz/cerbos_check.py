@@ -128,6 +128,8 @@ def _compile_error(launch: EngineLaunch, kind: str, fault: Json, others: int) ->
         cause += (
             f"; a policy under test can load only its own _schemas/, so copy it there or add --flag={_IGNORES_SCHEMAS}"
         )
+    elif b"apiVersion" not in launch.source.files.get(path, b"apiVersion"):
+        cause += "; if the file is no policy, --ignore it"
     return InputError(launch.source.shown(path) if path else launch.source.name, position.get("line"), cause)
 
 

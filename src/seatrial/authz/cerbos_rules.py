@@ -23,8 +23,6 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.paths import FieldPath
 from seatrial.model.reading import decode, parse
 
-_IS_DATA = re.compile(r"\.(ya?ml|json)$", re.IGNORECASE).search
-_IS_NO_POLICY = re.compile(r"_test\.\w+$|(^|[/:])(testdata/|_schemas[/.])").search
 _CEL_WORDS = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|//.*|\w+|\S""").findall
 _SHORT_NAMES = {"variables": "V", "constants": "C", "globals": "G"}
 _CONSENT = "SCOPE_PERMISSIONS_REQUIRE_PARENTAL_CONSENT_FOR_ALLOWS"
@@ -58,7 +56,8 @@ class _Part(NamedTuple):
 
 def _documents(files: Mapping[str, bytes]) -> Iterator[tuple[str, Document]]:
     for name, content in files.items():
-        if _IS_DATA(name) and not _IS_NO_POLICY(name):
+        # Tests, fixtures and schemas lie among the policies.
+        if b"apiVersion" in content and name.lower().endswith((".yaml", ".yml", ".json")):
             for document in parse(decode(content, name), name):
                 if isinstance(document.data, dict) and not document.data.get("disabled"):
                     yield name, document

@@ -30,7 +30,7 @@ from seatrial.model.document import Location
 from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.rules.authz import COMPARISON_INCOMPLETE, DECISION_CHANGED
-from seatrial.model.text import pluralize, shorten
+from seatrial.model.text import join_names, pluralize, shorten
 
 PROGRAM, PACKAGE, INSTALL = "opa", "opa", ""
 VERSION_ARGUMENTS = ("version",)
@@ -119,16 +119,15 @@ class _Review:
         if all(_OUTSIDE.isdisjoint(used) for _, used in rules):
             return
         calls = {call for path, mocks in self._asked for call in _calls_below(rules, path, set(map(steps_of, mocks)))}
-        for index, function in sorted(calls):
-            rule = rules[index][0]
-            name = ".".join(("data", *rule.path))
+        if calls:
+            first, functions = rules[min(calls)[0]][0], sorted({".".join(function) for _, function in calls})
             yield finding_about(
-                name,
+                ".".join(("data", *first.path)),
                 COMPARISON_INCOMPLETE,
-                f"It calls {'.'.join(function)}, which reaches nothing here, so it may decide otherwise in use.",
-                "Replace what it fetches in the tests, or compare two running services with `seatrial authz compare`.",
-                location=Location(self._policy.shown(rule), rule.lines[0]),
-                variant=f"{name} {function} {rule.lines[0]}",
+                f"Some requests depend on {join_names(functions)}, which get nothing from outside here.",
+                "Replace what they fetch in the tests, or compare two running services with `seatrial authz compare`.",
+                location=Location(self._policy.shown(first), first.lines[0]),
+                variant="outside",
             )
 
 

@@ -65,7 +65,7 @@ def compiled_rules(modules: Sequence[Json]) -> list[CompiledRule]:
     return [rule._replace(is_test=rule.path not in served) for rule in rules]
 
 
-def _rules_of(module: Json) -> Iterator[CompiledRule]:
+def _rules_of(module: Json) -> list[CompiledRule]:
     """OPA gives the rules in the order of the file, with no lines."""
     package = _fixed_steps(module["ast"]["package"]["path"])[1:]
     written: dict[str, list[list[int]]] = defaultdict(list)
@@ -74,15 +74,23 @@ def _rules_of(module: Json) -> Iterator[CompiledRule]:
     by_name: dict[str, list[tuple[rego.Path, Json]]] = defaultdict(list)
     for ast in module["ast"].get("rules") or []:
         steps = _fixed_steps(ast["head"]["ref"]) if "ref" in ast["head"] else (ast["head"]["name"],)
-        by_name[steps[0]].append((package + steps, ast))
-    for name, rules in by_name.items():
+        by_name[steps[0]].append((steps, ast))
+    rules = []
+    for name, named in by_name.items():
         # One head can have several bodies. All the rules of that name then count as one place.
-        places = written[name] if len(written[name]) == len(rules) else (written[name][:1] or [[1]]) * len(rules)
-        for (path, ast), lines in zip(rules, places, strict=True):
-            is_test = rego.is_test_file(module["id"]) or any(
-                step.startswith(rego.TEST_PREFIXES) for step in path[len(package) :]
-            )
-            yield CompiledRule(path, ast, module["id"], lines, is_test)
+        places = written[name] if len(written[name]) == len(named) else (written[name][:1] or [[1]]) * len(named)
+        for (steps, ast), lines in zip(named, places, strict=True):
+            is_test = any(step.startswith(rego.TEST_PREFIXES) for step in steps)
+            rules.append(CompiledRule(package + steps, ast, module["id"], lines, is_test))
+    return [rule._replace(is_test=True) for rule in rules] if _is_test_code(module["id"], rules) else rules
+
+
+def _is_test_code(module: str, rules: list[CompiledRule]) -> bool:
+    """A folder named `test` may also hold the policy of a test environment. Fixtures read no input."""
+    if not rego.is_test_file(module):
+        return False
+    reads_input = any(found[0] == "input" for rule in rules for found in rule.references())
+    return module.endswith("_test.rego") or any(rule.is_test for rule in rules) or not reads_input
 
 
 def _fixed_steps(terms: list[Json]) -> rego.Path:

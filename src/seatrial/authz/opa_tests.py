@@ -35,6 +35,11 @@ class ServedPolicy(NamedTuple):
     client: opa.OpaClient
     rules: list[CompiledRule]
 
+    def test_files(self) -> dict[str, bytes]:
+        served = {_path_of(rule.module) for rule in self.rules if not rule.is_test}
+        files = self.launch.source.files
+        return {path: content for path, content in files.items() if rego.is_test_file(path) and path not in served}
+
     def shown(self, rule: CompiledRule) -> str:
         return self.launch.source.shown(_path_of(rule.module))
 
@@ -66,7 +71,7 @@ def bundle_flag(launch: EngineLaunch) -> list[str]:
 
 async def requests_of_tests(baseline: ServedPolicy, candidate: ServedPolicy) -> TestRequests:
     old, new = await together(_run_tests(baseline), _run_tests(candidate))
-    passing_before = await _passing_on_baseline(baseline.launch, candidate.launch)
+    passing_before = await _passing_on_baseline(baseline, candidate)
     if passing_before is None:
         # The baseline's own run then speaks for the tests that stay as they are.
         kept = {name for name, _ in _meanings(baseline) & _meanings(candidate)}
@@ -100,15 +105,14 @@ def _meanings(policy: ServedPolicy) -> set[tuple[str, bytes]]:
     return {(".".join(("data", *rule.path)), meaning_of(rule.ast)) for rule in policy.rules if rule.is_test}
 
 
-async def _passing_on_baseline(baseline: EngineLaunch, candidate: EngineLaunch) -> set[str] | None:
+async def _passing_on_baseline(baseline: ServedPolicy, candidate: ServedPolicy) -> set[str] | None:
     """Runs the candidate's tests on the baseline's policy. Returns None if they are the same, or do not compile."""
-    old, new = baseline.source.files, candidate.source.files
-    mixed = {path: content for path, content in old.items() if not rego.is_test_file(path)}
-    mixed |= {path: content for path, content in new.items() if rego.is_test_file(path)}
+    old, old_tests = baseline.launch.source.files, baseline.test_files()
+    mixed = {path: content for path, content in old.items() if path not in old_tests} | candidate.test_files()
     if mixed == old:
         return None
     try:
-        return {_name(result) for result in await _opa_test(baseline, "mixed", mixed) if not _failure(result)}
+        return {_name(result) for result in await _opa_test(baseline.launch, "mixed", mixed) if not _failure(result)}
     except EngineExitedError:
         return None
 
