@@ -1,5 +1,6 @@
-"""One operator, under its own RBAC, with 500 services on an API server that runs no pods."""
+"""One operator, under its own RBAC: with 500 services and no pods, and with a held change on a node."""
 
+import contextlib
 import random
 import re
 import statistics
@@ -10,13 +11,18 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.measuring import Targets
+from tests.support import authz_opa
 from tests.support.authz import example
+from tests.support.authz_node import NodeTenant
 from tests.support.authz_operator import Tenant, install
 from tests.support.cluster import running_cluster
+from tests.support.node import running_node
 from tests.support.waiting import eventually
 
 FLAGS = ("--authorization-mode=RBAC", "--service-cluster-ip-range=10.0.0.0/20")
 SERVICES, DRIFTS, IDLE_SECONDS = 500, 400, 65
+WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
+ITS_OWN = ("authorizationservices", "deployments", "poddisruptionbudgets", "services", "secrets", "configmaps")
 
 
 def declare_all(tenant):
@@ -38,12 +44,49 @@ def await_all(tenant):
     eventually(are_waiting_for_pods, "every service's objects")
 
 
+def count(metrics, sample, is_counted):
+    samples = (one for family in text_string_to_metric_families(metrics) for one in family.samples)
+    return sum(one.value for one in samples if one.name == sample and is_counted(one.labels))
+
+
+def api_requests(cluster, is_counted):
+    metrics = cluster.request("GET", "/metrics", accept="text/plain").content.decode()
+    return count(metrics, "apiserver_request_total", is_counted)
+
+
 def writes(cluster):
     """As the API server counts them, by anyone, dry runs included. Leases are renewed by design."""
-    families = text_string_to_metric_families(cluster.request("GET", "/metrics", accept="text/plain").content.decode())
-    samples = next(family for family in families if family.name == "apiserver_request").samples
-    is_write = {"POST", "PUT", "PATCH", "APPLY", "DELETE"}.__contains__
-    return sum(one.value for one in samples if is_write(one.labels["verb"]) and one.labels["resource"] != "leases")
+    return api_requests(cluster, lambda labels: labels["verb"] in WRITES and labels["resource"] != "leases")
+
+
+def costs(tenant):
+    """Decisions as the engines count them, and calls for the operator's objects as the API server does."""
+    pages = [tenant.send("GET", f"http://{pod['status']['podIP']}:8181/metrics")[1] for pod in tenant.engine_pods()]
+    sample = "http_request_duration_seconds_count"
+    decisions = sum(count(page, sample, lambda labels: labels["handler"] == "v1/data") for page in pages)
+    calls = api_requests(tenant.cluster, lambda labels: labels["verb"] != "WATCH" and labels["resource"] in ITS_OWN)
+    return decisions, calls
+
+
+def show_held_change(targets, folder):
+    """The requests allow nobody. No promotion ends such a hold, so it is the kind that could be asked again."""
+    with running_node() as node, contextlib.closing(NodeTenant(node, "held", folder)) as tenant:
+        tenant.start()
+        tenant.config_map("policy", authz_opa.POLICY)
+        tenant.config_map("requests", {"requests.jsonl": '{"path": "authz/allow", "input": {}}'})
+        spec = {"image": authz_opa.image(tenant), "pod": {"labels": {"app": "opa"}}, "rollout": {"recheck": "1h"}}
+        tenant.declare(engine="opa", version="1.9.0", **spec)
+        tenant.reaches("Serving")
+        tenant.change(version="1.17.0")
+        tenant.reaches("Held")
+        time.sleep(5)
+        before = costs(tenant)
+        time.sleep(IDLE_SECONDS)
+        decisions, calls = (now - then for now, then in zip(costs(tenant), before, strict=True))
+    figures = (
+        f"{decisions:.0f} decisions and {calls:.0f} API calls in {IDLE_SECONDS} s, after {before[0]:.0f} decisions"
+    )
+    targets.show("a held change costs nothing while it waits", figures, before[0] and not (decisions or calls))
 
 
 def time_repair(tenant, kind, name, change):
@@ -103,6 +146,8 @@ def main():
             targets.show(f"{SERVICES} services in under 200 MB", f"{megabytes:.0f} MB at the peak", megabytes < 200)
         finally:
             tenant.close()
+    with tempfile.TemporaryDirectory() as folder:
+        show_held_change(targets, Path(folder))
     targets.exit()
 
 

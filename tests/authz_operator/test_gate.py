@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 import pytest
 
 from seatrial.authz import compare, opa
+from seatrial.authz.coverage import RuleCoverage
 from seatrial.authz.decisions import ABSENT, DecisionRequest, DecisionResult
 from seatrial.authz_operator import gate, state_machine
 from seatrial.authz_operator.comparison import requests_of_both
-from seatrial.authz_operator.status import Phase, RevisionRef, Rollout, ServiceStatus
+from seatrial.authz_operator.status import DifferenceStatus, Phase, RevisionRef, Rollout, ServiceStatus
 from seatrial.model.redaction import SecretWordRedactor
 from seatrial.model.rules import authz as rules
 
@@ -24,6 +25,7 @@ def ref(name, **changes):
 
 
 INPUTS = gate.GateInput(opa, ref("old"), ref("new"), SecretWordRedactor([]), are_requests_secret=False)
+LOCKOUT = DifferenceStatus(rule=gate.LOCKOUT_RULE, source="spec.tls", message="TLS is turned on.")
 
 
 def request(user, expect=ABSENT):
@@ -36,8 +38,8 @@ def difference(rule=rules.ACCESS_WIDENED, user="guest", answer=True):
     )
 
 
-def evaluated(*differences, inputs=INPUTS, allows=1, has_differed=False):
-    counts = {"baseline_answers": 3, "candidate_answers": 3, "baseline_allows": allows}
+def evaluated(*differences, inputs=INPUTS, allows=1, has_differed=False, intended=()):
+    counts = {"intended": list(intended), "baseline_answers": 3, "candidate_answers": 3, "baseline_allows": allows}
     return gate.evaluate(inputs, compare.DecisionComparison(3, differences=list(differences), **counts), has_differed)
 
 
@@ -48,7 +50,13 @@ def evaluated(*differences, inputs=INPUTS, allows=1, has_differed=False):
         (evaluated(difference()), None, gate.PROMOTED),
         (evaluated(has_differed=True), None, gate.PROMOTED),
         (gate.without_baseline(INPUTS), None, gate.PROMOTED),
+        (evaluated(difference(rules.EXPECTATION_UNMET)._replace(request=request("guest", False))), None, gate.PROMOTED),
         (evaluated(allows=0), None, None),
+        (evaluated(allows=0, intended=[difference()]), gate.MATCHED, gate.MATCHED),
+        (gate.with_obstacles(INPUTS, evaluated(), [LOCKOUT]), None, gate.PROMOTED),
+        (gate.with_obstacles(INPUTS, evaluated(difference()), [LOCKOUT]), None, gate.PROMOTED),
+        (gate.with_obstacles(INPUTS, evaluated(difference(rules.DECISION_FAILED)), [LOCKOUT]), None, None),
+        (gate.with_unreached(INPUTS, evaluated(), RuleCoverage(failure="no trace")), gate.MATCHED, gate.MATCHED),
         (evaluated(difference(), difference(rules.DECISION_FAILED)), None, None),
         (evaluated(difference(), difference(rules.DECISION_UNSTABLE)), None, None),
     ],
@@ -62,6 +70,8 @@ def test_a_digest_accepts_exactly_one_change():
     parts = ("version", "configuration", "policy", "requests", "credentials")
     comparisons = [evaluated(difference()), evaluated(difference(user="thief")), evaluated(difference(answer="yes"))]
     comparisons.append(evaluated(difference(), difference(user="thief")))
+    for lockout in (LOCKOUT, LOCKOUT.replace(message="TLS is turned off.")):
+        comparisons += [gate.with_obstacles(INPUTS, one, [lockout]) for one in (evaluated(), evaluated(difference()))]
     for side in ("baseline", "candidate"):
         others = [replace(INPUTS, **{side: getattr(INPUTS, side).replace(**{part: "other"})}) for part in parts]
         comparisons += [evaluated(difference(), inputs=other) for other in others]

@@ -64,21 +64,29 @@ def test_old_syntax_on_a_new_release_fails_without_harming_clients(shop):
     assert (metrics["failed_upgrades_total"], metrics["rollbacks_total"]) == (1, 1)
 
 
-def deploy_by_hand(shop):
+def deploy_by_hand(shop, *further_ports):
     """Returns its Service. Like most such pods, it does not meet the restricted level."""
     shop.cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": shop.namespace}})
     shop.config_map("by-hand", authz_opa.POLICY)
     container = {
         "name": "opa",
         "image": "local/opa:0.70.0",
-        "args": ["run", "--server", "--skip-version-check", "--addr=:9000", "/policy/authz.rego"],
+        "args": [
+            "run",
+            "--server",
+            "--skip-version-check",
+            "--addr=:9000",
+            "--diagnostic-addr=:9191",
+            "/policy/authz.rego",
+        ],
         "ports": [{"name": "api", "containerPort": 9000}],
         "volumeMounts": [{"name": "policy", "mountPath": "/policy"}],
     }
     pod = {"containers": [container], "volumes": [{"name": "policy", "configMap": {"name": "by-hand"}}]}
     template = {"metadata": {"labels": {"app": "opa"}}, "spec": pod | {"terminationGracePeriodSeconds": 1}}
     shop.put("Deployment", "by-hand", spec={"selector": {"matchLabels": {"app": "opa"}}, "template": template})
-    return shop.put("Service", "authz", spec={"selector": {"app": "opa"}, "ports": [{"port": 80, "targetPort": "api"}]})
+    ports = [{"name": "http", "port": 80, "targetPort": "api"}, *further_ports]
+    return shop.put("Service", "authz", spec={"selector": {"app": "opa"}, "ports": ports})
 
 
 def test_an_adopted_service_is_given_back_if_the_candidate_fails_after_the_switch(shop):
@@ -95,20 +103,25 @@ def test_an_adopted_service_is_given_back_if_the_candidate_fails_after_the_switc
 
 
 def test_an_opa_that_was_deployed_by_hand_is_compared_and_then_adopted_under_load(shop):
-    authz_opa.declare(shop, policy=authz_opa.WIDER)
-    service = deploy_by_hand(shop)
+    # It has the labels that the Service selects, and still gets no client before it has passed.
+    authz_opa.declare(shop, policy=authz_opa.WIDER, pod={"labels": {"app": "opa"}})
+    service = deploy_by_hand(shop, {"name": "health", "port": 9191})
     shop.start()
     with authz_opa.clients(shop, 80) as outcomes:
         shop.reaches("Blocked")
         assert shop.verdict("Ready") == ("False", "ServiceNotOwned")
         shop.change(adopt=True)
-        assert shop.reaches("Held")["comparison"]["counts"] == {"access-widened": 1}
+        assert shop.reaches("Held")["comparison"]["counts"] == {"access-widened": 1, "adoption-incomplete": 1}
+        assert "Add {containerPort: 9191} to spec.pod.ports" in shop.condition("Progressing")["message"]
         assert shop.get("Service", "authz") == service
 
         with shop.at_once():
             shop.config_map("policy", authz_opa.POLICY)
+            shop.change(flags=["--diagnostic-addr=:9191"], pod={"ports": [{"containerPort": 9191}]})
         shop.reaches("Serving")
         shop.until(lambda: {authz_opa.version_that_answers(shop, 80) for _ in range(5)} == {"1.9.0"})
+        assert [port["targetPort"] for port in shop.get("Service", "authz")["spec"]["ports"]] == [8181, 9191]
+        assert shop.send("GET", f"{shop.url(9191)}/health")[0] == 200
         assert "by-hand" in shop.names("Deployment")
         shop.until(lambda: "Adopted" in shop.events())
         shop.delete("Deployment", "by-hand")

@@ -9,16 +9,18 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from seatrial.authz import compare
+from seatrial.authz import compare, coverage
 from seatrial.authz.compare import DecisionComparison, DecisionDifference
 from seatrial.authz.decisions import DecisionRequest, DecisionResult, RequestEntry
 from seatrial.authz.engine import DecisionService, Endpoint, Engine, engine_named
 from seatrial.authz_operator import gate
 from seatrial.authz_operator.context import ControllerContext
 from seatrial.authz_operator.engines import datastore_engine
+from seatrial.authz_operator.engines.pods import policy_files
 from seatrial.authz_operator.health import ReadyPod
 from seatrial.authz_operator.recorded_answers import NOT_RECORDED, RecordedAnswers
 from seatrial.authz_operator.revision import CA_BUNDLE, CERTIFICATE, TOKEN, RevisionData
+from seatrial.authz_operator.sources import Files
 from seatrial.authz_operator.status import ComparisonStatus, DifferenceStatus, RevisionRef
 from seatrial.model.redaction import CredentialRedactor, SecretWordRedactor
 from seatrial.model.rules import authz as rules
@@ -163,6 +165,10 @@ class CandidateComparison:
         if self.recorded and self.recorded.is_missing and verdict.reason == gate.MATCHED:
             verdict = gate.without_baseline(self.inputs).replace(message=NOT_RECORDED)
         verdict = verdict.replace(message=f"{verdict.message} {remark}".strip())
+        if self.serving and verdict.reason not in gate.UNANSWERED:
+            sides = coverage.RunningPolicy(_policy_of(self.serving), old), coverage.RunningPolicy(_policy_of(data), new)
+            reached = await coverage.unreached_rules(data.revision.engine, *sides, entries)
+            verdict = gate.with_unreached(self.inputs, verdict, reached)
         return ComparisonResult(verdict, compare.fingerprint(answered))
 
     async def alone(self, reason: str, service: DecisionService | None = None) -> ComparisonResult:
@@ -186,6 +192,12 @@ class CandidateComparison:
 def requests_of_both(old: list[RequestEntry], new: list[RequestEntry]) -> list[RequestEntry]:
     served = (one._replace(file=f"{one.file} (serving)") for one in old if isinstance(one, DecisionRequest))
     return list(compare.requests_of_both(served, new))
+
+
+def _policy_of(data: RevisionData) -> Files:
+    if data.revision.has_datastore:
+        return {"schema": data.schema.encode()} if data.schema else {}
+    return policy_files(data.revision.template, data.files)
 
 
 def _is_unknown_to_both(difference: DecisionDifference) -> bool:

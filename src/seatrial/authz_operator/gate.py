@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from seatrial.authz import compare, report
+from seatrial.authz.coverage import RuleCoverage
 from seatrial.authz.decisions import DecisionResult, exact_json, json_digest
 from seatrial.authz.engine import Engine
 from seatrial.authz_operator.status import ComparisonStatus, DifferenceStatus, RevisionRef
@@ -85,6 +86,24 @@ def with_obstacles(inputs: GateInput, comparison: ComparisonStatus, found: list[
         counts=dict(Counter(one.rule for one in found)) | comparison.counts,
         differences=[*found, *comparison.differences][:_SHOWN],
     )
+
+
+def with_unreached(inputs: GateInput, comparison: ComparisonStatus, coverage: RuleCoverage) -> ComparisonStatus:
+    """This only informs. It changes neither the verdict nor the digest."""
+    if not (findings := coverage.findings()):
+        return comparison
+    unreached = [
+        DifferenceStatus(
+            rule=one.rule,
+            source=str(one.location or "spec.policy"),
+            message=shorten(f"{inputs.redactor.text(one.headline)}: {inputs.redactor.text(one.message)}", 500),
+        )
+        for one in findings[:_SHOWN]
+    ]
+    what = f"No request reaches {pluralize(len(findings), 'changed rule')}"
+    what = "It is not known which changed rules the requests reach" if coverage.failure else what
+    remark = f"{what} ({rules.POLICY_RULE_UNREACHED.name}): see status.comparison.unreached."
+    return comparison.replace(message=f"{comparison.message} {remark}", unreached=unreached)
 
 
 def admission(comparison: ComparisonStatus, promote: str | None) -> str | None:

@@ -40,6 +40,8 @@ def renewed_files(current: Files, secrets: list[Files], now: datetime) -> Files:
 
 def _is_stalled(service: ManagedService) -> bool:
     rollout = service.status.rollout
+    if service.status.phase == "Blocked":
+        return True
     if rollout is None or rollout.phase in (*state_machine.PAST_THE_GATE, Phase.MIGRATING):
         return False
     return rollout.phase in state_machine.STOPPED or service.has_passed(

@@ -28,7 +28,9 @@ async def follow_request(service: ManagedService, request: str, retry: str) -> S
         return status
     assert status.serving
     sources = await read_sources(service.context.client, service.namespace, service.spec)
-    left = RolledBack(left=status.serving, declared=sources.declared, lasting=sources.lasting, retry=retry)
+    # The spec may already declare something else, such as a revert that the gate holds.
+    lasting = sources.lasting if sources.declared == status.serving.declared else ""
+    left = RolledBack(left=status.serving, declared=sources.declared, lasting=lasting, retry=retry)
     return started(status, left, service.now)
 
 
@@ -61,7 +63,8 @@ def check_allowed(status: ServiceStatus, lasting: str, candidate: RevisionRef | 
     if record.retry != state_machine.rollout_of(status).retry:
         return
     is_alike = candidate and _deciding(candidate) == _deciding(record.left) != _deciding(serving)
-    if lasting == record.lasting or is_alike:
+    has_its_pods = candidate and candidate.deployment == record.left.deployment != serving.deployment
+    if lasting == record.lasting or is_alike or has_its_pods:
         raise RefusedError(
             gate.ROLLED_BACK,
             f"{record.left.label} was rolled back, and the spec still declares it. Revert or correct the spec, in git "

@@ -150,8 +150,8 @@ class RolledBack(StoredModel):
     left: RevisionRef
     """The revision that is not rolled out again."""
     declared: str
-    lasting: str
-    """The digest of what was declared, but for the requests and the certificate."""
+    lasting: str = ""
+    """The digest of its spec and its sources, but for the requests and the certificate."""
     retry: str = ""
 
 

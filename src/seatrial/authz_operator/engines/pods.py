@@ -195,6 +195,13 @@ def _check_mounts(pod: Pod) -> None:
                 raise refusal(f"The mount at {mount.mount_path}", f"overlaps {own}, so it {BYPASSES_GATE}")
 
 
+def policy_files(template: Json, files: Files) -> Files:
+    """Returns what `add_policy` was given, from a stored template and the files of its Secret."""
+    items = next(one["secret"]["items"] for one in template["spec"]["volumes"] if one["name"] == "revision")
+    folder = f"files/{POLICY.removeprefix(f'{MOUNT}/')}/"
+    return {one["path"].removeprefix(folder): files[one["key"]] for one in items if one["path"].startswith(folder)}
+
+
 def with_files_from(template: Json, secret: str) -> Json:
     """Returns the same pods, with the revision's files from another Secret."""
     changed = copy.deepcopy(template)
