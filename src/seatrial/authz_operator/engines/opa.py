@@ -66,12 +66,13 @@ def container(builder: PodBuilder) -> Json:
         files = builder.sources.files(spec.policy)
         builder.add_policy({_BUNDLE: _as_bundle(files)} if is_bundle and files else files)
     policy = f"{POLICY}/{_BUNDLE}" if is_bundle else POLICY
+    flags = [flag for flag in spec.flags if not _named([flag], "--bundle", *_VERIFICATION_FLAGS)]
     if is_verified and not {"--skip-verify", "--skip-verify=true"} & set(spec.flags):
         # The server's own --bundle would want a signature for the guard too. So the same program verifies beforehand.
         verification = _named(spec.flags, *_VERIFICATION_FLAGS, *_SYNTAX_FLAGS)
         args = ["build", "--bundle", *verification, "--output=/dev/null", "--", policy]
         builder.init_containers.append({"name": "verify-bundle", "args": args})
-    flags = [flag for flag in spec.flags if not _named([flag], "--bundle", *_VERIFICATION_FLAGS)]
+        flags.append("--skip-verify")
     config = spec.config | {"default_authorization_decision": "/system/seatrial/allow"}
     builder.add("config", exact_json(config), path=f"{MOUNT}/config.json")
     builder.add("guard", _GUARD, path=f"{MOUNT}/guard.rego")
