@@ -50,6 +50,10 @@ def test_own_services_reach_only_what_was_compared_and_a_rollback_stays(shop):
     assert (endpoints(shop, "mine"), endpoints(shop, "eager")) == ({good}, {good})
 
     shop.change(promote=held["comparison"]["digest"])
+    shop.operators[-1].await_log(": Promoted:")
+    shop.operators[-1].kill()
+    shop.forget_leader()
+    shop.start()
     shop.reaches("Serving")
     shop.until(lambda: endpoints(shop, "mine") == endpoints(shop, "eager") == {bad})
     # So its pods become ready while no operator runs.
@@ -125,16 +129,18 @@ def test_a_change_that_locks_clients_out_is_held_and_a_renewal_still_reaches_the
     assert shop.get("Service", "authz")["spec"]["type"] == "NodePort"
     shop.until(lambda: shop.send("GET", shop.url(9191)))
 
-    shop.change(env={"secret": "new"}, token={"secret": "new"}, pod={"sidecars": None})
+    with shop.at_once():
+        shop.change(env={"secret": "new"}, token={"secret": "new"}, pod={"sidecars": None})
+        put_secret(shop, "tls", renewed)
     held = shop.reaches("Held")["comparison"]
     assert (held["reason"], bool(held["digest"])) == ("ClientsLockedOut", True)
     assert ["port 9191" in held["message"], "refuses a key" in held["message"]] == [True, True]
     assert "hunter2" not in shop.story()
 
+    shop.until(lambda: served_certificate(shop) == renewed["tls.crt"], "the renewed certificate")
+    assert (shop.status["phase"], shop.status["serving"]["revision"]) == ("Held", serving)
+
     with shop.at_once():
         shop.config_map("signer", {"key": "another"})
-        put_secret(shop, "tls", renewed)
     assert "verify-bundle keeps exiting" in shop.reaches("Failed")["rollout"]["message"]
-    shop.until(lambda: served_certificate(shop) == renewed["tls.crt"], "the renewed certificate")
-    assert (shop.status["phase"], shop.status["serving"]["revision"]) == ("Failed", serving)
     assert "drift" not in shop.status

@@ -51,6 +51,7 @@ def evaluated(*differences, inputs=INPUTS, allows=1, has_differed=False, intende
         (evaluated(has_differed=True), None, gate.PROMOTED),
         (gate.without_baseline(INPUTS), None, gate.PROMOTED),
         (evaluated(difference(rules.EXPECTATION_UNMET)._replace(request=request("guest", False))), None, gate.PROMOTED),
+        (evaluated(intended=[difference(rules.DECISION_FAILED)]), gate.MATCHED, gate.MATCHED),
         (evaluated(allows=0), None, None),
         (evaluated(allows=0, intended=[difference()]), gate.MATCHED, gate.MATCHED),
         (gate.with_obstacles(INPUTS, evaluated(), [LOCKOUT]), None, gate.PROMOTED),

@@ -175,10 +175,12 @@ async def _compare(service: ManagedService) -> ServiceStatus:
 
 def _comparison_state(service: ManagedService, candidate: DeploymentHealth) -> object:
     """A held change is compared again only when this changes, since time alone mends nothing."""
-    serving = service.status.serving
-    baseline = serving and (bool(service.health(serving.deployment).ready), serving.renewal, serving.problem)
-    services = [one["spec"] for one in service.user_services()]
-    return candidate.restarts, baseline, services
+    if (serving := service.status.serving) is None:
+        return candidate.restarts, service.status.adopted
+    deployment = service.objects.cached("Deployment", serving.deployment)
+    services = traffic.selecting(service.user_services(), deployment["spec"]["template"]) if deployment else []
+    baseline = bool(service.health(serving.deployment).ready), serving.renewal, serving.problem, serving.decisions
+    return candidate.restarts, baseline, [one["spec"] for one in services]
 
 
 async def _run_comparison(service: ManagedService, status: ServiceStatus) -> ComparisonResult:
