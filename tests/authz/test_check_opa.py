@@ -1,6 +1,8 @@
 """`authz check` on real OPAs."""
 
+import asyncio
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,8 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.authz import opa
+from seatrial.authz.coverage import RunningPolicy, unreached_rules
+from seatrial.authz.engine import Endpoint
 from tests.support import node_engines
 from tests.support.authz import EXAMPLES, check, lines, places, write
+from tests.support.engines import running_opa
 from tests.support.waiting import eventually
 
 OLD = """package shop
@@ -90,8 +96,11 @@ def test_a_pull_request_shows_who_gains_and_loses_and_which_rules_no_test_reache
     write(
         tmp_path / "policy", {"shop.rego": OLD, "lib.rego": LIB, "shop_test.rego": TESTS % ("not", "closed") + intern}
     )
+    (tmp_path / "shared.json").write_text("{}")
     for command in ("init -q -b main", "add .", "-c user.name=t -c user.email=t@example.com commit -qm policy"):
         subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
+    # A link may lead out of the policy, to what git tracks.
+    (tmp_path / "policy/data.json").symlink_to("../shared.json")
     (tmp_path / "policy/lib.rego").unlink()
     failing = 'test_stranger if lets_in("stranger")\n'
     write(tmp_path / "policy", {"shop.rego": NEW, "a/b.rego": LIB, "shop_test.rego": TESTS % ("", "shut") + failing})
@@ -154,6 +163,45 @@ test_signed_in if signed_in with data.p.token as {"valid": true}
     assert (result.returncode, places(result)) == (0, [("decision-changed", "new/p_test.rego:4")])
     assert result.json()["coverage"]["checks"]["changedRules"] == {"checked": 3, "unverified": 0}
     assert [one["request"]["path"] for one in result.json()["intended"]] == ["p/limit"]
+
+
+def test_a_bundle_as_it_is_saved_with_tests_in_a_table_and_with_mocks(tmp_path):
+    policy = '\ufeffpackage org["x-y"]\r\nallow if input.user in data.admins\r\nallow if input.%s\r\n'
+    tests = """package org["x-y_test"]
+import data.org["x-y"] as p
+test_table[user] if {
+	some user, wanted in {"ann": true, "bob": false}
+	count({1 | p.allow}) > 0 == wanted with input as {"user": user}
+}
+one(_) := 1
+test_function if p.allow with input.user as "ann" with count as one
+test_clock if p.allow with input.user as "ann" with time.now_ns as 5
+"""
+    for side, field, admins in (("old", "a", '["ann"]'), ("new", "b", '["ann", "bob"]')):
+        files = {"x/p.rego": policy % field, "x/p_test.rego": tests, "data.json": f'{{"admins": {admins}}}'}
+        write(tmp_path / side, files | {".manifest": "{}", "notes.yaml": "[", "drafts/a.rego": "{"})
+    shutil.make_archive(tmp_path / "new", "gztar", tmp_path / "new")
+    result = opa_check(tmp_path, "--baseline=old", "--candidate=new.tar.gz", "--ignore=drafts")
+    assert places(result) == [
+        ("access-widened", "new.tar.gz/x/p_test.rego:3"),
+        ("comparison-incomplete", None),
+        ("policy-rule-unreached", "new.tar.gz/x/p.rego:3"),
+    ]
+    coverage = result.json()["coverage"]
+    assert (coverage["judged"]["requests"], coverage["passedOver"]) == (3, {"testsThatReplaceFunctions": 1})
+    assert coverage["notChecked"][-1] == "whether the requests read what changed in data.json"
+
+
+def test_an_engine_that_keeps_its_policies_to_itself_leaves_a_change_unverified():
+    guard = 'package system.authz\nallow := input.path == ["health"]\n'
+
+    async def work(url):
+        async with opa.connect(Endpoint(url, timeout=60)) as service:
+            return await unreached_rules("opa", RunningPolicy({}, service), RunningPolicy({"a": b""}, service), [])
+
+    with running_opa("1.17.0", {"guard.rego": guard}, "--authorization=basic") as (url, _):
+        (finding,) = asyncio.run(work(url)).findings()
+    assert (finding.rule, finding.unverified, "HTTP 401" in finding.message) == ("policy-rule-unreached", True, True)
 
 
 def test_a_new_version_that_widens_access_is_caught():

@@ -28,7 +28,7 @@ from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.progress import Progress
 from seatrial.model.text import join_names, shorten
-from seatrial.programs import conda, untrusted
+from seatrial.programs import conda, landlock, untrusted
 from seatrial.programs.group import ProcessGroup
 
 Result = TypeVar("Result")
@@ -76,7 +76,7 @@ def local_engine(name: str) -> LocalEngine:
 async def find_program(engine: LocalEngine, path: Path | None, version: str | None, progress: Progress) -> Path:
     """A version is looked for as `opa-1.9.0` on PATH, and then on conda-forge."""
     name = f"{engine.PROGRAM}-{version}" if version else engine.PROGRAM
-    if found := shutil.which(path or name):
+    if found := shutil.which(path.absolute() if path else name):
         return Path(found).resolve()
     if path:
         raise SeatrialError(f"{path}: no such program")
@@ -119,9 +119,12 @@ async def answers_at(client: JsonClient, path: str) -> bool:
 
 class EngineExitedError(SeatrialError):
     def __init__(self, launch: "EngineLaunch", log: str) -> None:
-        last = shorten(" ".join(log.strip().splitlines()[-3:]), 600) or "it printed nothing"
-        if "os.execv" in log:
-            last = "it must be the engine's own binary, and not a script or a launcher"
+        lines = log.strip().splitlines() or ["it printed nothing"]
+        # A wrong flag is named before the whole usage, which is indented.
+        errors = (line for line in lines if re.match(r"(?!\s).*(error|fatal)", line, re.IGNORECASE))
+        last = shorten(next(errors, lines[-1]), 600)
+        if landlock.__file__ in log:
+            last = f"it cannot run confined ({lines[-1]}); give the engine's own binary, and no script or launcher"
         super().__init__(f"{launch.program} failed with the policy {launch.source.name}: {last}")
         self.log = log
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from seatrial.authz import compare, opa, rego
 from seatrial.authz.decisions import ABSENT, SKIPPED, UNIT_TEST, DecisionRequest, RequestEntry, SkippedRequest
-from seatrial.authz.launch import POLICY, TIMEOUT, EngineExitedError, EngineLaunch, together
+from seatrial.authz.launch import TIMEOUT, EngineExitedError, EngineLaunch, together
 from seatrial.authz.opa_rules import CompiledRule, meaning_of, steps_of
 from seatrial.authz.report import finding_about
 from seatrial.model.document import Json, Location, as_dict
@@ -36,12 +36,18 @@ class ServedPolicy(NamedTuple):
     rules: list[CompiledRule]
 
     def test_files(self) -> dict[str, bytes]:
-        served = {_path_of(rule.module) for rule in self.rules if not rule.is_test}
+        served = {self.path_of(rule.module) for rule in self.rules if not rule.is_test}
         files = self.launch.source.files
         return {path: content for path, content in files.items() if rego.is_test_file(path) and path not in served}
 
     def shown(self, rule: CompiledRule) -> str:
-        return self.launch.source.shown(_path_of(rule.module))
+        return self.launch.source.shown(self.path_of(rule.module))
+
+    def path_of(self, module: str) -> str:
+        """OPA puts the folder before a file's path, and for a bundle it may do so twice."""
+        steps = module.split("/")
+        paths = ("/".join(steps[start:]) for start in range(1, len(steps)))
+        return next((path for path in paths if path in self.launch.source.files), module)
 
 
 @dataclass
@@ -132,7 +138,7 @@ async def _run_tests(policy: ServedPolicy) -> list[_TestRun]:
     if not any(step.startswith(rego.TEST_PREFIXES) for rule in policy.rules for step in rule.path):
         return []
     files, names = dict(launch.source.files), _RuleNames(policy.rules)
-    for path in sorted({_path_of(rule.module) for rule in policy.rules if rule.is_test}):
+    for path in sorted({policy.path_of(rule.module) for rule in policy.rules if rule.is_test}):
         files[path] = _TestFile(files[path].decode(), names).printing(statements).encode()
     try:
         results = await _opa_test(launch, "printing", files)
@@ -141,7 +147,7 @@ async def _run_tests(policy: ServedPolicy) -> list[_TestRun]:
     runs = []
     for result in sorted(results, key=_name):
         place = as_dict(result.get("location"))
-        location = Location(launch.source.shown(place.get("file", "").lstrip("/").partition("/")[2]), place.get("row"))
+        location = Location(launch.source.shown(policy.path_of(place.get("file", ""))), place.get("row"))
         printed = base64.b64decode(result.get("output") or "").decode(errors="replace")
         entries = list(_entries(printed, statements, location)) or [SKIPPED if result.get("skip") else UNIT_TEST]
         runs.append(_TestRun(_name(result), location, _failure(result), entries))
@@ -191,10 +197,6 @@ def _replaced(document: Any, steps: Sequence[str], value: Any) -> Any:
         return value
     members = as_dict(document)
     return members | {steps[0]: _replaced(members.get(steps[0]), steps[1:], value)}
-
-
-def _path_of(module: str) -> str:
-    return module.lstrip("/").removeprefix(f"{POLICY}/")
 
 
 class _RuleNames:
