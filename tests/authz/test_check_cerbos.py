@@ -9,7 +9,7 @@ from seatrial.authz.coverage import RunningPolicy, unreached_rules
 from seatrial.authz.engine import Endpoint, read_all
 from seatrial.authz.request_files import in_memory
 from tests.support import node_engines
-from tests.support.authz import check, places, write
+from tests.support.authz import check, lines, places, write
 from tests.support.engines import running_cerbos
 
 HEAD = "apiVersion: api.cerbos.dev/v1\n"
@@ -164,3 +164,34 @@ def test_a_policy_that_does_not_compile_or_wants_a_remote_schema_is_an_error_wit
     assert "new/report.yaml:14: " in result.stderr
     assert "operation not permitted" in result.stderr
     assert "can load only its own _schemas/" in result.stderr
+
+
+def test_scopes_and_role_policies_are_reached_only_where_they_decide(tmp_path):
+    def policy(scope, action):
+        rule = {"actions": [action], "effect": "EFFECT_ALLOW", "roles": ["employee"]}
+        body = {"resource": "report", "version": "default", "scope": scope, "rules": [rule]}
+        return json.dumps({"apiVersion": "api.cerbos.dev/v1", "resourcePolicy": body})
+
+    def role(name):
+        rules = [{"resource": "report", "allowActions": ["view"]}]
+        body = {"role": name, "scope": "eu", "parentRoles": ["employee"], "rules": rules}
+        return json.dumps({"apiVersion": "api.cerbos.dev/v1", "rolePolicy": body})
+
+    def request(role, scope, action):
+        resource = {"kind": "report", "id": "r", "scope": scope}
+        return {"principal": {"id": "p", "roles": [role]}, "resource": resource, "action": action, "expect": True}
+
+    old = {"top.json": policy("", "view")}
+    new = old | {f"{scope}.json": policy(scope, "print") for scope in ("eu", "us")}
+    new |= {f"{name}.json": role(name) for name in ("intern", "temp")}
+    asked = [
+        ("employee", "", "view"),
+        ("employee", "us", "view"),
+        ("employee", "eu", "print"),
+        ("intern", "eu", "view"),
+    ]
+    write(tmp_path / "old", old)
+    write(tmp_path / "new", new | {"requests.jsonl": lines(*(request(*one) for one in asked))})
+    assert places(cerbos_check(tmp_path)) == [
+        ("policy-rule-unreached", f"new/{name}.json:1") for name in ("temp", "us")
+    ]

@@ -24,6 +24,7 @@ definition document {
 caveat weekday(day int) { day < 6 }
 """
 NEW = OLD.replace("reader - banned", "reader + writer + folder->view").replace("share =", "publish =").replace("6", "7")
+NEW = NEW.replace("edit = writer", "edit = writer + folder->view")
 TESTS = """schemaFile: ../schema.zed
 relationships: |-
   // People
@@ -57,13 +58,15 @@ def test_a_schema_is_compared_on_the_relationships_and_checks_of_both_sides(tmp_
     write(tmp_path / "new", {"schema.zed": NEW, "tests/plan.yaml": TESTS % ("", "view@user:colleague")})
     result = spicedb_check(tmp_path)
     assert places(result) == [
+        # `validation` lists nobody but the author.
+        ("access-widened", "new/tests/plan.yaml:17"),
         # Deleting the outcast's relationships hides nothing.
         ("access-widened", "old/tests/plan.yaml:16"),
         ("access-narrowed", "old/tests/plan.yaml:14"),
         ("policy-rule-unreached", "new/schema.zed:11"),
         ("policy-rule-unreached", "new/schema.zed:13"),
     ]
-    assert result.json()["findings"][2]["parts"] == ["writer"]
+    assert result.json()["findings"][3]["parts"] == ["writer"]
     assert [one["request"]["subject"] for one in result.json()["intended"]] == ["user:colleague"]
 
 

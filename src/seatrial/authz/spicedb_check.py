@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import posixpath
 import re
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-unty
 from seatrial.authz import spicedb
 from seatrial.authz.compare import requests_of_both
 from seatrial.authz.coverage import RunningPolicy
-from seatrial.authz.decisions import DecisionRequest, RequestEntry
+from seatrial.authz.decisions import ABSENT, DecisionRequest, RequestEntry
 from seatrial.authz.engine import Endpoint, read_all
 from seatrial.authz.launch import TIMEOUT, EngineLaunch, StartedEngines, together
 from seatrial.authz.policy_source import PolicySource, is_request_log
@@ -39,7 +39,7 @@ _RELATIONSHIP = re.compile(
     r"([\w/]+):([^\s#]+)#(\w+)@([\w/]+):([^\s#\[]+)(?:#([\w.]+))?"
     r"(?:\[(?!expiration:)([\w/]+)(?::(\{.*\}))?\])?(?:\[expiration:([^\]]+)\])?"
 ).fullmatch
-_EXPECTED_SUBJECT = re.compile(r"\s*\[([\w/]+:[^\s#*\[\]]+(?:#\w+)?)(?:#\.\.\.)?\]").match
+_LISTED = re.compile(r"\s*\[([\w/]+:[^\s#\[\]]+(?:#\w+)?)(?:#\.\.\.)?(\[)?").match
 _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
 _WRITE_BATCH = 500
 
@@ -134,7 +134,8 @@ def _validation_files(files: Sequence[RequestFile]) -> list[_ValidationFile]:
                 read.relationships |= _relationships(record)
         if read.records:
             read.entries += spicedb.read(file)
-            read.entries += (request for record in read.records for request in _expected_subjects(record))
+            for record in read.records:
+                read.entries += _expected_subjects(record, read.relationships)
             found.append(read)
     return found
 
@@ -152,14 +153,21 @@ def _relationships(record: RequestRecord) -> dict[str, Location]:
     return {text: Location(record.file, line) for line, text in lines if text and not text.startswith("//")}
 
 
-def _expected_subjects(record: RequestRecord) -> Iterator[DecisionRequest]:
-    """`validation` lists who has each permission. A wildcard or a subject with a caveat is no plain check."""
-    for key, subjects in as_dict(record.data.get("validation")).items():
+def _expected_subjects(record: RequestRecord, relationships: Iterable[str]) -> Iterator[DecisionRequest]:
+    """`validation` lists all who have a permission, so nobody else of the relationships may have it."""
+    parts = filter(None, map(_RELATIONSHIP, relationships))
+    everybody = dict.fromkeys(f"{found[4]}:{found[5]}" for found in parts if not found[6] and found[5] != "*")
+    for key, texts in as_dict(record.data.get("validation")).items():
         resource, _, permission = str(key).partition("#")
-        for index, text in enumerate(subjects if isinstance(subjects, list) else []):
-            if found := _EXPECTED_SUBJECT(str(text)):
-                body = {"resource": resource, "permission": permission, "subject": found[1]}
-                yield DecisionRequest(body, record.file, record.line_of("validation", key, index), True)
+        listed = [found for text in (texts if isinstance(texts, list) else []) if (found := _LISTED(str(text)))]
+        # A wildcard lets anybody in, and the answer for a subject with a caveat depends on its context.
+        expects = dict.fromkeys(everybody, ABSENT if any(found[1].endswith("*") for found in listed) else False)
+        expects |= {found[1]: ABSENT if found[2] else True for found in listed if not found[1].endswith("*")}
+        line = record.line_of("validation", key)
+        for subject, expect in expects.items():
+            if expect is not ABSENT:
+                body = {"resource": resource, "permission": permission, "subject": subject}
+                yield DecisionRequest(body, record.file, line, expect)
 
 
 def _schema(source: PolicySource, files: list[_ValidationFile]) -> _Schema:
