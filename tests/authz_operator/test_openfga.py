@@ -147,8 +147,11 @@ def test_a_model_and_a_killed_migration_cost_no_answer_and_no_write(node, shop, 
     with busy_client(shop, store, sql) as outcomes:
         declare_model(shop, MODEL.replace("not banned", "not blocked"))
         assert shop.reaches("Failed")["rollout"]["reason"] == "SchemaRefused"
-        declare_model(shop, WIDER)
-        assert differences(shop.reaches("Held")) == [("access-widened", "user:outcast")]
+        declare_model(shop, WIDER + "    define owner: [user]\n")
+        held = shop.reaches("Held")
+        assert differences(held) == [("access-widened", "user:outcast")]
+        (unreached,) = held["comparison"]["unreached"]
+        assert "document#owner" in json.dumps(unreached)
         declare_model(shop, MODEL)
         shop.reaches("Serving")
         assert sql("select count(*) from authorization_model") == models
