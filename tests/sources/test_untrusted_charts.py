@@ -83,14 +83,18 @@ def test_all_that_does_not_rest_on_an_outside_reference_is_still_enforced(helm, 
     }
     bundle = {
         "$id": f"{server.url}/values.json",
-        "properties": {"size": {"$ref": "parts.json#/$defs/count"}},
+        "properties": {"size": {"$ref": "parts.json#/$defs/count"}, "age": {"$ref": "more/shipped.json#/count"}},
         "$defs": {"parts": {"$id": "parts.json", "$defs": {"count": {"$ref": "#/$defs/whole"}, "whole": count}}},
     }
     chart = write_chart(
-        tmp_path / "chart", {SCHEMA: partial, "charts/sub-1.0.0.tgz": packed_chart("sub", {SCHEMA: bundle})}
+        tmp_path / "chart",
+        {
+            SCHEMA: partial,
+            "charts/sub-1.0.0.tgz": packed_chart("sub", {SCHEMA: bundle, "more/shipped.json": {"count": count}}),
+        },
     )
     render(chart, "sub.size=1", *(f"{key}=1" for key in properties))
-    for wrong in ("replicas", "sub.size", "stray"):
+    for wrong in ("replicas", "sub.size", "sub.age", "stray"):
         with pytest.raises(HelmError, match="specifications of the schema") as refused:
             render(chart, f"{wrong}=many")
         assert wrong.rpartition(".")[2] in refused.value.stderr and "many" not in str(refused.value)

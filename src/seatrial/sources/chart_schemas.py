@@ -7,8 +7,8 @@ schema would take.
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
@@ -20,18 +20,15 @@ _FILES_FOR_VALUES = ("Chart.yaml", "requirements.yaml", "values.yaml")
 # The keys of these are names, and no keywords.
 _NAMED = ("properties", "patternProperties", "dependentSchemas", "dependencies", "definitions", "$defs")
 _ANYTHING = "seatrial-anything"
+_MOST_SCHEMAS = 100
+_UNREADABLE = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 _Pointer = tuple[str, ...]
 
 
 def write_schema_chart(chart: Path, folder: Path) -> None:
     """Fills `folder` with a chart that has the same values and subcharts, the schemas that stand alone, and no more."""
-    for name, content in chart_files(chart):
-        is_at_a_top = len(name.parts) % 2 and set(name.parts[:-1:2]) <= {"charts"} and ".." not in name.parts
-        if not is_at_a_top or name.name not in (SCHEMA, *_FILES_FOR_VALUES):
-            continue
-        if content and name.name == SCHEMA:
-            content = self_contained(content)
+    for name, content in _files_for_values(chart).items():
         if content is not None:
             # Helm would take a folder with the name of an archive for one.
             file = folder / str(name).replace(".tgz", "-tgz")
@@ -41,32 +38,74 @@ def write_schema_chart(chart: Path, folder: Path) -> None:
 
 
 def incomplete_schemas(chart: Path) -> list[str]:
-    """Names those of which something is left out. A schema that bundles all that it refers to is whole."""
-    doubtful = inspect_chart(chart).outside_refs
-    if not doubtful:
+    """Names those of which something is left out, and each archive that may hide one."""
+    if not inspect_chart(chart).outside_refs:
         return []
-    whole = {str(name): _is_whole(content) for name, content in chart_files(chart, SCHEMA) if str(name) in doubtful}
-    return [name for name in doubtful if not whole.get(name)]
+    return [
+        str(name) if name.parts else chart.name
+        for name, content in _files_for_values(chart).items()
+        if content is None or (name.name == SCHEMA and f"/{_ANYTHING}".encode() in content)
+    ]
 
 
-def _is_whole(schema: bytes | None) -> bool:
-    kept = schema and self_contained(schema)
-    return bool(kept and f"/{_ANYTHING}".encode() not in kept)
+def _files_for_values(chart: Path) -> dict[PurePosixPath, bytes | None]:
+    """What cannot be read has no content."""
+    files = {name: one for name, one in chart_files(chart) if one is None or name.suffix in (".json", ".yaml")}
+    shipped, found = _by_address(files), {}
+    for name, content in files.items():
+        is_at_a_top = len(name.parts) % 2 and set(name.parts[:-1:2]) <= {"charts"} and ".." not in name.parts
+        if content is None or (is_at_a_top and name.name in _FILES_FOR_VALUES):
+            found[name] = content
+        elif is_at_a_top and name.name == SCHEMA:
+            found[name] = _self_contained(content, shipped)
+    return found
 
 
-def self_contained(schema: bytes) -> bytes | None:
+def _by_address(files: Mapping[PurePosixPath, bytes | None]) -> dict[str, bytes]:
+    """A chart often ships the very files that it refers to. The `$id` of a schema gives their addresses."""
+    found: dict[str, bytes] = {}
+    documents = {name: content for name, content in files.items() if content and name.suffix == ".json"}
+    for name in [name for name in documents if name.name == SCHEMA][:_MOST_SCHEMAS]:
+        with contextlib.suppress(*_UNREADABLE):
+            address = urldefrag(json.loads(documents[name])["$id"]).url
+            beside = (other for other in documents if other.is_relative_to(name.parent))
+            found = {urljoin(address, str(one.relative_to(name.parent))): documents[one] for one in beside} | found
+            found[address] = documents[name]
+    return {address: content for address, content in found.items() if "://" in address}
+
+
+def _self_contained(schema: bytes, shipped: Mapping[str, bytes]) -> bytes | None:
     """Returns None if nothing can be kept."""
     if not refers_outside(schema):
         return schema
     try:
-        root = json.loads(schema.decode("utf-8-sig"))
+        root = json.loads(schema)
+        _bundle(root, shipped)
         nodes = list(_schemas_in(root, (), ""))
         _drop_what_rests_on(_resolve_references(nodes), nodes)
         root["$defs"] = {**root.get("$defs", {}), _ANYTHING: {}}
         written = json.dumps(root).encode()
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except _UNREADABLE:
         return None
     return None if refers_outside(written) else written
+
+
+def _bundle(root: Json, shipped: Mapping[str, bytes]) -> None:
+    """Adds each shipped file that the schema leads to, unless it is written in another draft."""
+    is_only_a_reference, pending = root.keys() == {"$ref"}, list(_schemas_in(root, (), ""))
+    held = {base for _, base, _ in pending}
+    while pending:
+        _, base, node = pending.pop()
+        address = urldefrag(urljoin(base, node["$ref"])).url if isinstance(node.get("$ref"), str) else base
+        if address in held or address not in shipped:
+            continue
+        held.add(address)
+        part = json.loads(shipped[address]) | {"$id": address}
+        if is_only_a_reference and "$schema" in part:
+            root.setdefault("$schema", part["$schema"])
+        if "$schema" not in part or part["$schema"] == root.get("$schema"):
+            root.setdefault("$defs", {})[f"seatrial-{len(held)}"] = part
+            pending += _schemas_in(part, (), address)
 
 
 def _schemas_in(node: Any, path: _Pointer, base: str) -> Iterator[tuple[_Pointer, str, Json]]:
