@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seatrial.authz import opa
+from seatrial.authz import cerbos, opa
 from seatrial.authz.compare import DecisionDifference, classify, compare, is_intended, requests_of_both
 from seatrial.authz.decisions import ABSENT, DecisionRequest, DecisionResult
+from seatrial.authz.request_files import in_memory
 from seatrial.authz.spicedb_schema import schema_digest
 
 UNKNOWN = DecisionResult(error="not found", is_unknown=True)
@@ -56,6 +57,17 @@ def test_two_decisions_match_only_if_they_are_the_same_json(old, new):
 def test_what_an_expectation_approves(baseline, candidate, expect, intended):
     difference = DecisionDifference(classify(baseline, candidate), DecisionRequest({}, "file", 1), baseline, candidate)
     assert is_intended(difference, [difference.request._replace(expect=expect)]) == intended
+
+
+@pytest.mark.parametrize(("output", "intended"), [(2, True), (1, False), (3, False)])
+def test_a_cerbos_test_approves_the_output_that_it_expects(output, intended):
+    outputs = [{"action": "a", "expected": [{"src": "rule", "val": output}]}]
+    expected = {"principal": "p", "resource": "r", "actions": {"a": "EFFECT_ALLOW"}, "outputs": outputs}
+    test = {"input": {"principals": ["p"], "resources": ["r"], "actions": ["a"]}, "expected": [expected]}
+    suite = {"principals": {"p": {"id": "p"}}, "resources": {"r": {"id": "r"}}, "tests": [test]}
+    (request,) = cerbos.read(in_memory({"a_test.json": json.dumps(suite).encode()})[0])
+    old, new = (DecisionResult("EFFECT_ALLOW", True, {"rule": value}) for value in (1, 2))
+    assert is_intended(DecisionDifference(classify(old, new), request, old, new), [request]) == intended
 
 
 class Answering:

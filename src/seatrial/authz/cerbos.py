@@ -177,7 +177,18 @@ class _Input(_Names):
     aux_data: str = ""
 
 
+class _Output(_SuiteModel):
+    src: str
+    val: Any = None
+
+
+class _ActionOutputs(_SuiteModel):
+    action: str
+    expected: list[_Output] = []
+
+
 class _Expectation(_Names):
+    outputs: list[_ActionOutputs] = []
     actions: dict[str, Literal["EFFECT_ALLOW", "EFFECT_DENY"]] = {}
 
 
@@ -229,14 +240,18 @@ def _unsigned_token(aux_data: Json) -> str:
 
 def _test_requests(test: _Test, fixtures: "_Fixtures", index: int) -> Iterator[DecisionRequest]:
     effects: dict[tuple[str, str, str], str] = {}
+    outputs: dict[tuple[str, str, str], Json] = {}
     for expectation in test.expected:
         for principal, resource in fixtures.pairs(expectation, index):
+            for listed in expectation.outputs:
+                outputs[principal, resource, listed.action] = {output.src: output.val for output in listed.expected}
             effects |= {(principal, resource, action): effect for action, effect in expectation.actions.items()}
     file, line = fixtures.record.file, fixtures.record.line_of("tests", index)
     for (principal, resource), action in itertools.product(fixtures.pairs(test.input, index), test.input.actions):
         body = {"principal": fixtures.named["principals"][principal], "resource": fixtures.named["resources"][resource]}
         expect = effects.get((principal, resource, action), DENY)
-        yield DecisionRequest(body | {"action": action}, file, line, expect)
+        detail = outputs.get((principal, resource, action))
+        yield DecisionRequest(body | {"action": action}, file, line, expect, expect_detail=detail)
 
 
 class _Fixtures:

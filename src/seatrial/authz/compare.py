@@ -63,6 +63,7 @@ def is_intended(difference: DecisionDifference, tests: Sequence[DecisionRequest]
         return False
     # An undefined decision meets `false`, and a policy may still come to say so itself. An error has no value either.
     is_new = baseline.value is ABSENT
+    is_new |= any(test.has_its_detail(candidate) and not test.has_its_detail(baseline) for test in tests)
     return all(test.is_met_by(candidate) and (is_new or not test.is_met_by(baseline)) for test in tests)
 
 

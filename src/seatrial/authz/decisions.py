@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from seatrial.model import limits
-from seatrial.model.document import Json, Location, digest_of
+from seatrial.model.document import Json, Location, as_dict, digest_of
 
 # No JSON value: a decision that OPA leaves undefined, or the `expect` of a request that has none.
 ABSENT: Any = object()
@@ -54,6 +54,13 @@ class DecisionRequest(NamedTuple):
     is_dropped: bool = False
     # The test ran with a clock or settings of its own, so a server need not meet its `expect`.
     may_be_unmet: bool = False
+    # Keys that a test expects in the answer's `detail`, such as Cerbos's outputs.
+    expect_detail: Json | None = None
+
+    def has_its_detail(self, answer: "DecisionResult") -> bool:
+        given = as_dict(answer.detail)
+        expected = (self.expect_detail or {}).items()
+        return all(exact_json(given.get(key, ABSENT)) == exact_json(value) for key, value in expected)
 
     def is_met_by(self, answer: "DecisionResult") -> bool:
         if self.is_any_value_true and self.expect is True:

@@ -13,7 +13,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from seatrial.authz import compare, opa, rego
-from seatrial.authz.decisions import ABSENT, SKIPPED, UNIT_TEST, DecisionRequest, RequestEntry, SkippedRequest
+from seatrial.authz.decisions import (
+    ABSENT,
+    SKIPPED,
+    UNIT_TEST,
+    DecisionRequest,
+    DecisionResult,
+    RequestEntry,
+    SkippedRequest,
+)
 from seatrial.authz.launch import TIMEOUT, EngineExitedError, EngineLaunch, together
 from seatrial.authz.opa_rules import CompiledRule, meaning_of, steps_of
 from seatrial.authz.report import finding_about
@@ -96,15 +104,20 @@ async def requests_of_tests(baseline: ServedPolicy, candidate: ServedPolicy) -> 
             )
         for entry in test.entries:
             if isinstance(entry, DecisionRequest) and not test.failure:
-                was, answer = before[entry.key], after[entry.key]
-                # A test cannot tell a denial from a rule that is not there yet.
-                if not answer.error and (
-                    test.name not in passing_before or (was.value is ABSENT and not answer.allows)
-                ):
-                    found.new.append(entry._replace(expect=False if answer.value is ABSENT else answer.value))
-                    continue
-            found.new.append(entry)
+                expect = _approved(before[entry.key], after[entry.key], test.name in passing_before)
+                found.new.append(entry._replace(expect=expect))
+            else:
+                found.new.append(entry)
     return found
+
+
+def _approved(baseline: DecisionResult, candidate: DecisionResult, passes_on_baseline: bool) -> Any:
+    """Returns the `expect` of a request whose test passes on the candidate."""
+    # A test cannot tell a denial from a rule that is not there yet.
+    is_new_denial = baseline.value is ABSENT and not candidate.allows
+    if candidate.error or (passes_on_baseline and not is_new_denial):
+        return ABSENT
+    return False if candidate.value is ABSENT else candidate.value
 
 
 def _meanings(policy: ServedPolicy) -> set[tuple[str, bytes]]:
