@@ -104,6 +104,9 @@ def test_a_pull_request_shows_who_gains_and_loses_and_which_rules_no_test_reache
     (tmp_path / "policy/lib.rego").unlink()
     failing = 'test_stranger if lets_in("stranger")\n'
     write(tmp_path / "policy", {"shop.rego": NEW, "a/b.rego": LIB, "shop_test.rego": TESTS % ("", "shut") + failing})
+    # OPA serves a hidden file, and a rule that is named like a test.
+    hidden = 'package shop\nallow if input.user in test_accounts\ntest_accounts := {"qa"} if input.staging\n'
+    write(tmp_path / "policy", {".hidden/more.rego": hidden, ".github/ci.yaml": "["})
     (tmp_path / "seatrial.yaml").write_text(
         "apiVersion: seatrial.dev/v1\nkind: Settings\nseverities: {access-narrowed: info}\n"
     )
@@ -113,6 +116,8 @@ def test_a_pull_request_shows_who_gains_and_loses_and_which_rules_no_test_reache
         # Deleting its test does not hide that interns lose access, and neither do the pull request's own settings.
         ("access-narrowed", "git:main:policy/shop_test.rego:19"),
         ("expectation-unmet", "policy/shop_test.rego:19"),
+        ("policy-rule-unreached", "policy/.hidden/more.rego:2"),
+        ("policy-rule-unreached", "policy/.hidden/more.rego:3"),
         ("policy-rule-unreached", "policy/shop.rego:11"),
         ("policy-rule-unreached", "policy/shop.rego:16"),
         ("policy-rule-unreached", "git:main:policy/shop.rego:23"),
@@ -177,7 +182,7 @@ one(_) := 1
 test_function if p.allow with input.user as "ann" with count as one
 test_clock if p.allow with input.user as "ann" with time.now_ns as 5
 """
-    for side, field, admins in (("old", "a", '["ann"]'), ("new", "b", '["ann", "bob"]')):
+    for side, field, admins in (("old", "a", '["ann"]'), ("new", "b", '["ann", "bob", "eve"]')):
         files = {"x/p.rego": policy % field, "x/p_test.rego": tests, "data.json": f'{{"admins": {admins}}}'}
         write(tmp_path / side, files | {".manifest": "{}", "notes.yaml": "[", "drafts/a.rego": "{"})
     shutil.make_archive(tmp_path / "new", "gztar", tmp_path / "new")
@@ -186,10 +191,12 @@ test_clock if p.allow with input.user as "ann" with time.now_ns as 5
         ("access-widened", "new.tar.gz/x/p_test.rego:3"),
         ("comparison-incomplete", None),
         ("policy-rule-unreached", "new.tar.gz/x/p.rego:3"),
+        ("policy-rule-unreached", "new.tar.gz/data.json:1"),
     ]
     coverage = result.json()["coverage"]
     assert (coverage["judged"]["requests"], coverage["passedOver"]) == (3, {"testsThatReplaceFunctions": 1})
-    assert coverage["notChecked"][-1] == "whether the requests read what changed in data.json"
+    # A test asks about bob, and none about eve.
+    assert result.json()["findings"][-1]["message"].startswith("The data has 1 change on which")
 
 
 def test_an_engine_that_keeps_its_policies_to_itself_leaves_a_change_unverified():

@@ -13,7 +13,7 @@ from seatrial.authz.compare import requests_of_both
 from seatrial.authz.coverage import RunningPolicy
 from seatrial.authz.decisions import RequestEntry, exact_json
 from seatrial.authz.engine import Endpoint
-from seatrial.authz.launch import POLICY, TIMEOUT, EngineLaunch, StartedEngines, answers_at, changed_data, together
+from seatrial.authz.launch import POLICY, TIMEOUT, EngineLaunch, StartedEngines, answers_at, changed_files, together
 from seatrial.authz.policy_source import is_request_log
 from seatrial.authz.report import finding_about
 from seatrial.authz.request_files import RequestFile
@@ -46,8 +46,9 @@ async def start(
     async with contextlib.AsyncExitStack() as stack:
         old, new = await together(*(_policy(launch, is_changed, stack) for launch in (baseline, candidate)))
         entries = itertools.chain(requests_of_both(_tests(baseline), _tests(candidate)), _read(requests))
-        schemas = changed_data(baseline.source, candidate.source, lambda path: path.startswith("_schemas/"))
-        yield StartedEngines(old, new, entries, list(_failed_tests(candidate, tested)), schemas)
+        schemas = changed_files(baseline.source, candidate.source, lambda path: path.startswith("_schemas/"))
+        unchecked = [f"whether the requests read what changed in {join_names(schemas, 3)}"] if schemas else []
+        yield StartedEngines(old, new, entries, list(_failed_tests(candidate, tested)), unchecked)
 
 
 def _tests(launch: EngineLaunch) -> Iterator[RequestEntry]:

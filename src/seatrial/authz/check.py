@@ -92,6 +92,9 @@ async def _compare(name: str, started: StartedEngines, progress: Progress) -> Re
     result.findings = started.review(result.findings)
     result.findings += [finding for finding in started.findings if finding.location not in changed]
     result.findings += reach.findings()
+    if started.unreached_data:
+        differing = {difference.request.key for difference in found.intended + found.differences}
+        result.findings += await started.unreached_data(sorted(kept.values(), key=lambda one: one.key not in differing))
     if reach.changed:
         result.coverage.judged["changedRules"] = reach.changed
         result.coverage.checks["changedRules"] = CheckCount(reach.changed - len(reach.unreached), len(reach.unreached))

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from seatrial.authz.coverage import RunningPolicy
-from seatrial.authz.decisions import RequestEntry
+from seatrial.authz.decisions import DecisionRequest, RequestEntry
 from seatrial.authz.engine import engine_named
 from seatrial.authz.http import CallError, JsonClient
 from seatrial.authz.policy_source import PolicySource
@@ -50,6 +50,8 @@ class StartedEngines:
     not_checked: list[str] = field(default_factory=list)
     # It gets the findings of the comparison, once every entry has been read, and returns those to report.
     review: Callable[[list[Finding]], list[Finding]] = list
+    # It gets the requests, with those whose decisions differ first, and reports the changed data that none reaches.
+    unreached_data: Callable[[Sequence[DecisionRequest]], Awaitable[list[Finding]]] | None = None
 
 
 class LocalEngine(Protocol):
@@ -93,11 +95,9 @@ async def find_program(engine: LocalEngine, path: Path | None, version: str | No
     return await conda.install(published[version], [engine.PROGRAM], progress) / engine.PROGRAM
 
 
-def changed_data(baseline: PolicySource, candidate: PolicySource, is_data: Callable[[str], object]) -> list[str]:
-    """Returns a value for `not_checked`. No trace shows which part of a data file a request reads."""
-    paths = sorted(filter(is_data, baseline.files.keys() | candidate.files.keys()))
-    changed = [path for path in paths if baseline.files.get(path) != candidate.files.get(path)]
-    return [f"whether the requests read what changed in {join_names(changed, 3)}"] if changed else []
+def changed_files(baseline: PolicySource, candidate: PolicySource, is_wanted: Callable[[str], object]) -> list[str]:
+    paths = sorted(filter(is_wanted, baseline.files.keys() | candidate.files.keys()))
+    return [path for path in paths if baseline.files.get(path) != candidate.files.get(path)]
 
 
 async def together(*work: Coroutine[Any, Any, Result]) -> list[Result]:

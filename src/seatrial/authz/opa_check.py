@@ -1,13 +1,14 @@
 """OPA for `authz check`. It can listen on loopback, and can connect nowhere."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from seatrial.authz import opa, opa_tests, rego
+from seatrial.authz import opa, opa_data, opa_tests, rego
 from seatrial.authz.compare import requests_of_both
 from seatrial.authz.coverage import RunningPolicy
 from seatrial.authz.decisions import DecisionRequest, RequestEntry
@@ -19,7 +20,6 @@ from seatrial.authz.launch import (
     EngineLaunch,
     StartedEngines,
     answers_at,
-    changed_data,
     together,
 )
 from seatrial.authz.opa_rules import CompiledRule, compiled_rules, read_modules, steps_of
@@ -34,14 +34,13 @@ from seatrial.model.text import join_names, pluralize, shorten
 
 PROGRAM, PACKAGE, INSTALL = "opa", "opa", ""
 VERSION_ARGUMENTS = ("version",)
-_DATA = (".json", ".yaml", ".yml")
 _FAULT = re.compile(rf"(?:^|(?<=\s))/?{POLICY}/(.+?\.(?:rego|json|ya?ml))(?::(\d+))?: (.*)", re.MULTILINE)
 # Where these fail or find nothing, a rule is undefined on both sides alike.
 _OUTSIDE = frozenset({("http", "send"), ("net", "lookup_ip_addr"), ("opa", "runtime")})
 
 
 def is_input(path: str) -> bool:
-    return path.endswith((".rego", ".manifest", *_DATA))
+    return path.endswith((".rego", ".manifest", *opa_data.SUFFIXES))
 
 
 @contextlib.asynccontextmanager
@@ -59,8 +58,10 @@ async def start(
             entries = itertools.chain(own, entries)
             findings += tests.failures
         policies = (RunningPolicy(side.launch.source.by_shown_name(), side.client) for side in (old, new))
-        data = changed_data(baseline.source, candidate.source, lambda path: path.endswith(_DATA))
-        yield StartedEngines(next(policies), next(policies), review.noting(entries), findings, data, review.findings)
+        data = functools.partial(opa_data.unreached_data, old, new)
+        yield StartedEngines(
+            next(policies), next(policies), review.noting(entries), findings, [], review.findings, data
+        )
 
 
 async def _serve(launch: EngineLaunch, stack: contextlib.AsyncExitStack) -> opa_tests.ServedPolicy:

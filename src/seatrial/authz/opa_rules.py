@@ -62,6 +62,13 @@ def compiled_rules(modules: Sequence[Json]) -> list[CompiledRule]:
     rules = [rule for module in modules for rule in _rules_of(module)]
     # OPA serves a file of tests like any other, so what it adds to a rule of the policy is policy.
     served = {rule.path for rule in rules if not rule.is_test}
+    # So is what the policy refers to, whatever its name and its file.
+    pending = [rule for rule in rules if rule.path in served]
+    while pending:
+        references = {found[1:] for rule in pending for found in rule.references() if found[0] == "data"}
+        used = {found[:end] for found in references for end in range(1, len(found) + 1)} - served
+        pending = [rule for rule in rules if rule.path in used]
+        served.update(rule.path for rule in pending)
     return [rule._replace(is_test=rule.path not in served) for rule in rules]
 
 

@@ -157,8 +157,10 @@ async def _run_tests(policy: ServedPolicy) -> list[_TestRun]:
         results = await _opa_test(launch, "printing", files)
     except EngineExitedError as error:
         raise SeatrialError(f"{error}; to leave the tests out, give --requests and --no-tests") from None
+    # OPA also runs a rule of the policy that is only named like a test.
+    served = {".".join(("data", *rule.path)) for rule in policy.rules if not rule.is_test}
     runs = []
-    for result in sorted(results, key=_name):
+    for result in sorted((result for result in results if _name(result) not in served), key=_name):
         place = as_dict(result.get("location"))
         location = Location(launch.source.shown(policy.path_of(place.get("file", ""))), place.get("row"))
         printed = base64.b64decode(result.get("output") or "").decode(errors="replace")

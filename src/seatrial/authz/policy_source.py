@@ -48,11 +48,13 @@ def read_policy(source: ManifestSource, is_input: _Wanted, ignored: Sequence[str
     def is_kept(path: str) -> bool:
         steps = path.split("/")
         names = [*steps, *("/".join(steps[:end]) for end in range(1, len(steps) + 1))]
-        is_hidden = any(step in NEVER_MANIFESTS or (step.startswith(".") and step != ".manifest") for step in steps)
-        return not is_hidden and not any(fnmatch.filter(names, pattern.rstrip("/")) for pattern in ignored)
+        is_foreign = any(step in NEVER_MANIFESTS or step.startswith("..") for step in steps)
+        return not is_foreign and not any(fnmatch.filter(names, pattern.rstrip("/")) for pattern in ignored)
 
     def is_wanted(path: str) -> bool:
-        return is_kept(path) and (is_input(path) or is_request_log(path))
+        # OPA loads hidden files too. Of those, only Rego is sure to be no other tool's configuration.
+        is_seen = path.endswith(".rego") or not _is_hidden(path)
+        return is_seen and is_kept(path) and (is_input(path) or is_request_log(path))
 
     if source.form is SourceForm.GIT:
         return _in_revision(source, is_wanted)
@@ -67,6 +69,10 @@ def read_policy(source: ManifestSource, is_input: _Wanted, ignored: Sequence[str
     if root.name.endswith((".tar.gz", ".tgz")):
         return PolicySource(source.name, _in_archive(root, is_wanted), f"{root}/")
     return PolicySource(source.name, {root.name: read_file(root).encode()}, str(root).removesuffix(root.name))
+
+
+def _is_hidden(path: str) -> bool:
+    return any(step.startswith(".") and step != ".manifest" for step in path.split("/"))
 
 
 def _in_revision(source: ManifestSource, is_wanted: _Wanted) -> PolicySource:
@@ -87,6 +93,8 @@ def _walk(root: Path, is_kept: _Wanted, is_wanted: _Wanted, within: str = "") ->
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
+        if _is_hidden(within):
+            return
         raise InputError(str(folder), None, f"cannot be read: {error.strerror}") from None
     for entry in entries:
         path, real = within + entry.name, Path(os.path.realpath(entry))
@@ -94,6 +102,8 @@ def _walk(root: Path, is_kept: _Wanted, is_wanted: _Wanted, within: str = "") ->
             continue
         is_inside = real.is_relative_to(top) and ".git" not in real.relative_to(top).parts
         if not (is_inside or _is_tracked(real, root)):
+            if _is_hidden(path):  # Tools keep such links in their own folders.
+                continue
             cause = "the link leads out of the policy, to what git does not track here; --ignore it, or copy the file"
             raise InputError(str(entry), None, cause)
         if not entry.is_dir():
@@ -117,5 +127,5 @@ def _in_archive(archive: Path, is_wanted: _Wanted) -> dict[str, bytes]:
         files = {posixpath.normpath(name.lstrip("/")): content for name, content in archive_files(archive.read_bytes())}
     except (SeatrialError, OSError):
         raise InputError(str(archive), None, "the archive is damaged, or too large") from None
-    # A path that leads upwards starts with a dot, so it is left out as a hidden one.
+    # A path that leads upwards starts with two dots, so it is left out.
     return {path: content for path, content in files.items() if is_wanted(path)}

@@ -153,7 +153,7 @@ def _on_disk(path: Path, may_hold_requests: bool) -> RequestFile:
 def in_memory(contents: Mapping[str, bytes]) -> list[RequestFile]:
     def file(name: str) -> RequestFile:
         def sibling(relative: str) -> RequestFile | None:
-            other = posixpath.join(posixpath.dirname(name), relative)
+            other = posixpath.normpath(posixpath.join(posixpath.dirname(name), relative))
             return file(other) if other in contents else None
 
         return RequestFile(name, partial(io.BytesIO, contents[name]), sibling, not _OTHER_FILE(name))

@@ -116,7 +116,7 @@ def compare(
                 return await comparing.compare(module, old, new, read_all(module, files), calls, progress)
 
     found = run_async(work())
-    is_one_service = baseline.rstrip("/") == candidate.rstrip("/")
+    is_one_service = str(address(before)).rstrip("/") == str(address(after)).rstrip("/")
     result = report(module, found, is_one_service)
     if before.token and not after.token and found.asked_count and not found.candidate_answers:
         result.remarks.append("The token went only to the baseline. Give the candidate's with --candidate-token-file.")
