@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import random
+import zlib
 from datetime import UTC, datetime
 
 import pytest
@@ -9,9 +11,11 @@ import pytest
 from seatrial.authz import compare, spicedb
 from seatrial.authz.datastore import Replay
 from seatrial.authz.decisions import DecisionRequest, DecisionResult, json_digest
+from seatrial.authz.engine import engine_named, read_all
+from seatrial.authz.request_files import in_memory
 from seatrial.authz_operator import desired, migration, state_machine
 from seatrial.authz_operator.engines.spicedb_migrations import SpiceDbInspector
-from seatrial.authz_operator.errors import RefusedError
+from seatrial.authz_operator.errors import BlockedError, RefusedError
 from seatrial.authz_operator.planner import PlannerInput, plan_revision
 from seatrial.authz_operator.recorded_answers import RecordedAnswers
 from seatrial.authz_operator.revision import Release, read_revision_data
@@ -228,3 +232,20 @@ def test_only_a_recorded_answer_that_changed_without_an_expect_is_a_difference()
     assert [(one.rule.name, one.request.line) for one in found.differences] == [("access-widened", 2)]
     assert [one.request.line for one in found.intended] == [3]
     assert remark.startswith("1 request had another answer before the migration. Clients' writes")
+    assert "3 requests could not be compared" in remark
+
+
+def test_stored_answers_are_found_for_the_requests_as_they_are_read_today():
+    stored = json.loads((GOLDEN / "baseline-v1.json").read_text())
+    for engine, case in stored.items():
+        recorded = RecordedAnswers.read(files_of(case["secret"], "Secret"))
+        requests = list(read_all(engine_named(engine), in_memory({"r.jsonl": case["requests"].encode()})))
+        answers = [[one.text.decode(), one.allows, one.is_unknown] for one in asyncio.run(recorded.ask(requests))]
+        assert (recorded.mark, answers) == (case["mark"], case["answers"])
+    with pytest.raises(BlockedError, match="later release"):
+        RecordedAnswers.read({"index": zlib.compress(b'{"format": 2}')})
+
+
+def test_answers_that_no_secret_can_hold_are_stored_as_missing():
+    long_list = DecisionResult([random.Random(1).randbytes(MIB).hex()], allows=True)
+    assert RecordedAnswers.read(RecordedAnswers.of([(check(1), long_list)]).files()).is_missing

@@ -1,13 +1,20 @@
 """Which revision a rollback goes to, and what keeps it there. No cluster is needed."""
 
+import json
+
 import pytest
 
-from seatrial.authz_operator import rollback, state_machine
+from seatrial.authz.decisions import json_digest
+from seatrial.authz_operator import desired, rollback, state_machine
+from seatrial.authz_operator.engines.pods import with_files_from
 from seatrial.authz_operator.errors import RefusedError
-from seatrial.authz_operator.rollback_request import refusal_of
+from seatrial.authz_operator.names import ROLLBACK, renewal_name
+from seatrial.authz_operator.revision import read_revision_data, record_name
+from seatrial.authz_operator.rollback_request import refusal_of, revision_in
+from seatrial.authz_operator.sources import files_digest, files_of
 from seatrial.authz_operator.status import Phase, RolledBack, ServiceStatus
 from tests.authz_operator.test_gate import NOW, during, ref
-from tests.authz_operator.test_planner import sources
+from tests.authz_operator.test_planner import GOLDEN, sources
 
 GOOD, BAD = ref("good"), ref("bad")
 RECORD = RolledBack(left=BAD, declared="bad", lasting="bad")
@@ -64,3 +71,25 @@ def test_the_last_good_revision_outlasts_a_change_of_requests_and_a_failed_rollo
     assert state_machine.finish(watching(ref("new"))).previous == BAD
     failed = state_machine.fail(watching(ref("new")), "CandidateFailed", "", NOW)
     assert (failed.serving, failed.previous) == (BAD, GOOD)
+
+
+def test_a_stored_rollback_and_renewal_keep_their_objects_and_keep_the_left_revision_out():
+    stored = json.loads((GOLDEN / "openfga-rolled-back-v1.json").read_text())
+    secrets = {name: files_of(secret, "Secret") for name, secret in stored["secrets"].items()}
+    status, declared = (
+        ServiceStatus.model_validate(stored["status"]),
+        sources(objects=stored["sources"], **stored["spec"]),
+    )
+    serving, record = status.serving, status.rolled_back
+    data = read_revision_data(secrets[record_name("authz", serving.revision)], secrets[serving.deployment])
+    assert (status.to_json(), data.digest) == (stored["status"], serving.revision)
+    renewed = renewal_name("authz", serving.renewal)
+    assert files_digest(secrets[renewed]) == serving.renewal
+    revision = data.revision.replace(template=with_files_from(data.revision.template, renewed))
+    objects = [
+        *desired.workload(revision, 2, status.datastore, False),
+        desired.service("authz", "openfga", serving, None),
+    ]
+    assert {one["kind"]: json_digest(one) for one in objects} == stored["objects"]
+    assert (declared.declared, declared.lasting) == (record.declared, record.lasting)
+    assert revision_in(stored["annotations"][ROLLBACK]) == record.left.revision

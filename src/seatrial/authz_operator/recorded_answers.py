@@ -15,10 +15,13 @@ from seatrial.authz.compare import DecisionComparison
 from seatrial.authz.datastore import DatastoreService
 from seatrial.authz.decisions import DecisionRequest, DecisionResult, RequestEntry, exact_json
 from seatrial.authz.engine import Engine
+from seatrial.authz_operator.errors import BlockedError
 from seatrial.authz_operator.sources import Files
+from seatrial.model.limits import MIB
 from seatrial.model.rules import authz as rules
 from seatrial.model.text import pluralize
 
+BASELINE_FORMAT = 1
 # So many bytes of its digest name a request. Then the most requests that two revisions can have fit in one Secret.
 _KEY = 5
 NOT_RECORDED = (
@@ -34,7 +37,7 @@ class RecordedAnswers:
 
     answers: dict[bytes, DecisionResult]
     mark: str = ""
-    # The service gave no answers then, or the record is gone.
+    # The service gave no answers then, they did not fit in a Secret, or the record is gone.
     is_missing: bool = False
 
     @classmethod
@@ -51,6 +54,9 @@ class RecordedAnswers:
     @classmethod
     def read(cls, files: Files) -> Self:
         index = orjson.loads(zlib.decompress(files["index"]))
+        if index["format"] > BASELINE_FORMAT:
+            message = "A later release of Seatrial recorded the answers from before the migration. Run that release."
+            raise BlockedError("NewerFormat", message)
         keys = (files["keys"][start : start + _KEY] for start in range(0, len(files["keys"]), _KEY))
         answers: dict[bytes, DecisionResult] = {}
         for fields, count in index["answers"]:
@@ -59,14 +65,18 @@ class RecordedAnswers:
         return cls(answers, index["mark"], index["isMissing"])
 
     def files(self) -> Files:
+        """If long lists make it too large for a Secret, it is stored as missing. Then a person has to decide."""
         keys_by_answer: dict[bytes, list[bytes]] = {}
         for key, answer in self.answers.items():
             decision = {"value": answer.value, "allows": answer.allows, "detail": answer.detail}
             fields = {"error": "unknown", "is_unknown": True} if answer.is_unknown else decision
             keys_by_answer.setdefault(exact_json(fields), []).append(key)
         counts = [[orjson.loads(fields), len(keys)] for fields, keys in keys_by_answer.items()]
-        index = exact_json({"mark": self.mark, "isMissing": self.is_missing, "answers": counts})
-        return {"index": zlib.compress(index), "keys": b"".join(map(b"".join, keys_by_answer.values()))}
+        index = exact_json(
+            {"format": BASELINE_FORMAT, "mark": self.mark, "isMissing": self.is_missing, "answers": counts}
+        )
+        files = {"index": zlib.compress(index), "keys": b"".join(map(b"".join, keys_by_answer.values()))}
+        return files if sum(map(len, files.values())) <= MIB else RecordedAnswers({}, is_missing=True).files()
 
     def has(self, request: DecisionRequest) -> bool:
         return request.key[:_KEY] in self.answers
@@ -78,15 +88,18 @@ class RecordedAnswers:
         self, engine: Engine, candidate: DatastoreService, entries: Iterable[RequestEntry], found: DecisionComparison
     ) -> str:
         """Adds to `found` what the candidate answers otherwise than this record, and returns a remark on that."""
-        if not (recorded := [one for one in entries if isinstance(one, DecisionRequest) and self.has(one)]):
-            return ""
+        requests = [one for one in entries if isinstance(one, DecisionRequest)]
+        if not (recorded := [one for one in requests if self.has(one)]):
+            return "" if self.is_missing else _not_compared(len(requests))
         replay = await candidate.replay(self.mark, recorded)
         after = RecordedAnswers.of(replay.answered)
-        since = await compare.compare(engine, self, after, [one for one in recorded if after.has(one)], 1)
+        comparable = [one for one in recorded if after.has(one)]
+        since = await compare.compare(engine, self, after, comparable, 1)
+        left_out = _not_compared(len(requests) - len(comparable))
         listed = {one.request.key for one in found.intended}
         found.intended += [one for one in since.intended if one.request.key not in listed]
         if not (changed := {one.request.key: one for one in since.differences if one.rule in _CHANGES}):
-            return ""
+            return left_out
         # That an `expect` is not met says less than that the decision has changed.
         kept = [
             one
@@ -99,5 +112,15 @@ class RecordedAnswers:
         return (
             f"{pluralize(len(changed), 'request')} had another answer before the migration.{doubt} The datastore is "
             "already migrated, so the serving pods may give the new answers too. Correct the relationships and "
-            "promote, or restore a backup into another database and declare it with the serving version."
-        )
+            "promote, or restore a backup into another database and declare it with the serving version. "
+            f"{left_out}"
+        ).strip()
+
+
+def _not_compared(count: int) -> str:
+    if not count:
+        return ""
+    return (
+        f"{pluralize(count, 'request')} could not be compared with an answer from before the migration: there is "
+        "none, or clients have since written what decides it."
+    )
