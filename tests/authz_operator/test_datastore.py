@@ -197,10 +197,12 @@ def test_the_state_of_a_datastore_stays_with_the_revision_that_uses_it():
 )
 def test_a_revision_can_come_back_to_a_datastore_on_which_it_has_served(target, serving, datastore, obstacle):
     old, new = installed(target), installed(serving)
-    status, revisions = ServiceStatus(serving=new.ref, datastore=datastore), (old.data.revision, new.data.revision)
+    status, revisions = ServiceStatus(serving=new.ref, datastore=datastore), (old.data, new.data)
     said = migration.why_not_back(status, old.ref, *revisions)
     assert (obstacle in said, "restore a backup" in said, bool(said)) == (True, bool(obstacle), bool(obstacle))
     assert "another datastore" in migration.why_not_back(status, old.ref.replace(datastore=datastore), *revisions)
+    elsewhere = installed(target, uri="postgres://app:one@other/authz").data
+    assert "another datastore" in migration.why_not_back(status, old.ref, elsewhere, new.data)
 
 
 def check(number, **fields):

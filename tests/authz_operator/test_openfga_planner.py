@@ -24,6 +24,7 @@ def plan(serving=None, migrated="", is_adopting=False, secret=None, objects=None
     [
         ("v1.18.3", {"flags": ["--log-level=warn"]}, ()),
         ("v1.18.3", {"secret": {"datastore_uri": "postgres://app:two@db/authz"}}, ()),
+        ("v1.18.3", {"secret": {"datastore_uri": "postgres://db/authz?user=app"}}, ()),
         ("v1.18.3", {"secret": {"datastore_uri": "postgres://app:one@db/other"}}, ("v1.18.3",)),
         ("v1.18.3", {"version": "v1.18.4"}, ("v1.18.4",)),
         ("v1.18.3", {"image": "mirror:5000/openfga:v1.19.0"}, ("v1.19.0",)),

@@ -6,8 +6,10 @@ import pytest
 
 from seatrial.authz.decisions import json_digest
 from seatrial.authz_operator import desired, rollback, state_machine
+from seatrial.authz_operator.conditions import ObservedState, with_conditions
 from seatrial.authz_operator.engines.pods import with_files_from
 from seatrial.authz_operator.errors import RefusedError
+from seatrial.authz_operator.health import DeploymentHealth
 from seatrial.authz_operator.names import ROLLBACK, renewal_name
 from seatrial.authz_operator.revision import read_revision_data, record_name
 from seatrial.authz_operator.rollback_request import refusal_of, revision_in
@@ -93,3 +95,18 @@ def test_a_stored_rollback_and_renewal_keep_their_objects_and_keep_the_left_revi
     assert {one["kind"]: json_digest(one) for one in objects} == stored["objects"]
     assert (declared.declared, declared.lasting) == (record.declared, record.lasting)
     assert revision_in(stored["annotations"][ROLLBACK]) == record.left.revision
+
+
+@pytest.mark.parametrize(("deployment", "renewal"), [("bad", "renewed"), ("good", "")])
+def test_pods_that_stay_in_a_rollback_keep_their_renewed_certificate(deployment, renewal):
+    status = ServiceStatus(serving=BAD.replace(renewal="renewed"), previous=GOOD.replace(deployment=deployment))
+    assert state_machine.switched(rollback.started(status, RECORD, NOW), "", 0, NOW).serving.renewal == renewal
+
+
+def test_a_rollback_that_fails_does_not_read_as_done_and_can_be_asked_for_again():
+    status = rollback.started(ServiceStatus(serving=BAD, previous=GOOD.replace(deployment="bad")), RECORD, NOW)
+    status = state_machine.rolled_back(state_machine.fail(status, "SchemaRefused", "It is in use.", NOW), NOW)
+    said = with_conditions(status, ObservedState("authz", 1, DeploymentHealth()), NOW).condition("Progressing")
+    assert (said.reason, "Rolled back" in said.message) == ("SchemaRefused", False)
+    assert ("rollback authz` again" in said.message, refusal_of(status)) == (True, "")
+    assert state_machine.follow(status, "bad", "again", False, NOW).rollout is None

@@ -86,7 +86,12 @@ def _progressing(status: ServiceStatus, observed: ObservedState) -> _ConditionVa
         parts.append(f"Review it with `seatrial authz promote {observed.name}`.")
     if rollout.phase is Phase.HELD and rollout.reason in gate.UNANSWERED:
         parts.append(f"Change the annotation {RETRY} to compare again.")
-    if rollout.phase is Phase.FAILED:
+    if rollout.phase is Phase.FAILED and rollout.is_rollback:
+        parts.append(
+            f"Remove the cause, and run `seatrial authz rollback {observed.name}` again. To stay on the serving "
+            f"revision, change the annotation {RETRY}."
+        )
+    elif rollout.phase is Phase.FAILED:
         parts.append(f"Declare another revision, or change the annotation {RETRY}, to try again.")
     message = " ".join(filter(None, parts))
     return _ConditionValue(rollout.phase not in STOPPED, rollout.reason or rollout.phase.value, message)

@@ -9,6 +9,7 @@ from seatrial.authz.decisions import DecisionRequest, json_digest
 from seatrial.authz_operator import adoption, desired, state_machine, traffic
 from seatrial.authz_operator.comparison import CONCURRENCY
 from seatrial.authz_operator.engines import datastore_engine
+from seatrial.authz_operator.engines.datastore import DATASTORE_URI, is_same_datastore
 from seatrial.authz_operator.errors import BlockedError, FailedError
 from seatrial.authz_operator.health import JobState, job_state, owner_uids, ready_pods
 from seatrial.authz_operator.managed_service import ManagedService
@@ -16,7 +17,7 @@ from seatrial.authz_operator.names import RESOURCES, job_label, short_digest
 from seatrial.authz_operator.owned_objects import not_owned
 from seatrial.authz_operator.planner import PlannedInspection, PlannedRevision
 from seatrial.authz_operator.recorded_answers import RecordedAnswers
-from seatrial.authz_operator.revision import ServiceRevision
+from seatrial.authz_operator.revision import RevisionData
 from seatrial.authz_operator.status import Phase, RevisionRef, Rollout, ServiceStatus
 from seatrial.kube.client import NO_RETRIES
 from seatrial.model.document import Json
@@ -101,21 +102,19 @@ def is_migrating(service: ManagedService) -> bool:
     return state.has_started and state.succeeded is None
 
 
-def why_not_back(status: ServiceStatus, ref: RevisionRef, target: ServiceRevision, serving: ServiceRevision) -> str:
+def why_not_back(status: ServiceStatus, ref: RevisionRef, target: RevisionData, serving: RevisionData) -> str:
     """Says why the datastore forbids going back to `ref`, and what to do. It is empty if the datastore allows it."""
-    if not target.has_datastore:
+    if not target.revision.has_datastore:
         return ""
     datastore = status.datastore_of(status.serving)
-    if status.datastore_of(ref) != datastore or bool(ref.datastore) != bool(
-        status.serving and status.serving.datastore
-    ):
+    is_moved = ref.datastore != (status.serving.datastore if status.serving else None)
+    # Two datastores can be in the same state, and the status of an earlier release records no move.
+    if is_moved or not is_same_datastore(target.files[DATASTORE_URI], serving.files[DATASTORE_URI]):
         return (
             f"{ref.label} used another datastore, which lacks what clients have written since. To return to it, "
             f"declare its datastore_uri and version {ref.version}: the decisions are then compared."
         )
-    if status.rollout_phase is Phase.MIGRATING:
-        return "The datastore is being migrated. Wait until the phase is no longer Migrating, and try again."
-    return datastore_engine(target.engine).why_not_back(target, serving, datastore)
+    return datastore_engine(target.revision.engine).why_not_back(target.revision, serving.revision, datastore)
 
 
 def _record_baseline(service: ManagedService) -> ServiceStatus:

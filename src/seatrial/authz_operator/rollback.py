@@ -38,14 +38,16 @@ def started(status: ServiceStatus, rolled_back: RolledBack, now: datetime) -> Se
     assert status.serving
     assert status.previous
     # Another schema needs no other pods.
-    phase = Phase.SWITCHING if status.previous.deployment == status.serving.deployment else Phase.STARTING
+    has_same_pods = status.previous.deployment == status.serving.deployment
+    # Pods that stay keep the certificate that they have now.
+    renewal = status.serving.renewal if has_same_pods else status.previous.renewal
     rollout = Rollout(
-        phase=phase,
+        phase=Phase.SWITCHING if has_same_pods else Phase.STARTING,
         since=now,
         started=now,
         declared=rolled_back.declared,
         retry=rolled_back.retry,
-        candidate=status.previous.replace(admitted=gate.ROLLED_BACK, problem=""),
+        candidate=status.previous.replace(admitted=gate.ROLLED_BACK, problem="", renewal=renewal),
         is_rollback=True,
     )
     return status.replace(rollout=rollout, comparison=None, rolled_back=rolled_back)
@@ -91,11 +93,11 @@ async def _refusal(service: ManagedService, request: str) -> str:
     if revision_in(request) != serving.revision:
         return f"The request is for a revision that no longer serves. {serving.label} serves now."
     try:
-        target = await service.revisions.revision(previous)
+        target = await service.revisions.read(previous)
     except RevisionLostError:
         return f"The copy of {previous.label} is gone. Declare that revision again."
     try:
-        current = await service.revisions.revision(serving)
+        current = await service.revisions.read(serving)
     except RevisionLostError as error:
         return str(error)
     return migration.why_not_back(status, previous, target, current)

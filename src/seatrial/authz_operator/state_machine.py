@@ -170,6 +170,9 @@ def fail(status: ServiceStatus, reason: str, message: str, now: datetime) -> Ser
 
 def rolled_back(status: ServiceStatus, now: datetime) -> ServiceStatus:
     rollout = rollout_of(status)
+    if rollout.is_rollback:
+        # "Rolled back" would read as if the request had been met.
+        return enter(status, Phase.FAILED, now, rollout.reason, rollout.message)
     return enter(status, Phase.FAILED, now, "RolledBack", f"Rolled back after the switch. {rollout.message}")
 
 

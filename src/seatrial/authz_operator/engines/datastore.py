@@ -42,7 +42,7 @@ class UpgradeInput:
         if not (self.serving and settings):
             return False
         declared = self.sources.value(settings.secret, "datastore_uri")
-        return _without_credentials(declared) != _without_credentials(self.serving.files[DATASTORE_URI])
+        return not is_same_datastore(declared, self.serving.files[DATASTORE_URI])
 
 
 class Inspector(Protocol):
@@ -148,7 +148,12 @@ def job_template(builder: PodBuilder, name: str, container: Json) -> Json:
     return template
 
 
+def is_same_datastore(first_uri: bytes, second_uri: bytes) -> bool:
+    return _without_credentials(first_uri) == _without_credentials(second_uri)
+
+
 def _without_credentials(uri: bytes) -> list[bytes]:
     """Takes a URL, MySQL's DSN or PostgreSQL's keywords. Of the options, only those that select a database stay."""
     address = b"" if re.match(rb"\s*\w+=", uri) else uri.strip().rpartition(b"@")[2].partition(b"?")[0]
-    return [address, *sorted(re.findall(rb"\b(?:host|port|dbname|search_path)=[^\s&]+", uri))]
+    # The scheme is still there if the URL has no user.
+    return [address.rpartition(b"://")[2], *sorted(re.findall(rb"\b(?:host|port|dbname|search_path)=[^\s&]+", uri))]
