@@ -201,3 +201,12 @@ def test_a_service_with_no_ready_pod_has_a_cause(replicas, status, cause):
     live = {"metadata": {"generation": 1}, "spec": {"template": template, "replicas": replicas}}
     health = health_of(live | {"status": {"observedGeneration": 1}}, [template | {"status": status}] if status else [])
     assert (health.ready, cause in (health.failure or health.waiting)) == ((), True)
+
+
+@pytest.mark.parametrize(("name", "log"), [("verify-bundle", "last words"), ("proxy", ""), ("injected", "")])
+def test_only_the_output_of_the_engines_own_containers_is_quoted(name, log):
+    template = planned(flags=["--verification-key=key"], pod={"sidecars": [PROXY]}).data.revision.template
+    live = {"metadata": {"generation": 1}, "spec": {"template": template}, "status": {"observedGeneration": 1}}
+    status = {"initContainerStatuses": [container(name, terminated={"exitCode": 1, "message": "last words"})]}
+    health = health_of(live, [template | {"status": status}])
+    assert (name in health.failure, health.log) == (True, log)

@@ -251,3 +251,9 @@ def test_stored_answers_are_found_for_the_requests_as_they_are_read_today():
 def test_answers_that_no_secret_can_hold_are_stored_as_missing():
     long_list = DecisionResult([random.Random(1).randbytes(MIB).hex()], allows=True)
     assert RecordedAnswers.read(RecordedAnswers.of([(check(1), long_list)]).files()).is_missing
+
+
+@pytest.mark.parametrize(("created", "hours"), [("2026-01-01T03:00:00Z", 3), ("2025-12-31T23:00:00Z", 0)])
+def test_a_job_that_is_made_late_has_its_whole_time_to_start(created, hours):
+    rollout = state_machine.follow(ServiceStatus(), "next", "", False, NOW).rollout
+    assert migration.waiting_since(rollout, {"metadata": {"creationTimestamp": created}}) == NOW.replace(hour=hours)

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from seatrial.authz_operator import desired, gate, lockouts
 from seatrial.authz_operator.comparison import RevisionClient
 from seatrial.authz_operator.errors import BlockedError
-from seatrial.authz_operator.health import ready_pods
+from seatrial.authz_operator.health import is_sidecar, ready_pods
 from seatrial.authz_operator.managed_service import ManagedService
 from seatrial.authz_operator.names import PODS_LABEL, RESOURCES, SERVICE_LABEL
 from seatrial.authz_operator.revision import RevisionData
@@ -126,7 +126,7 @@ def _engine_container(pod: Json, engine: str, port: int | None) -> Json:
 
 
 def _running_containers(pod: Json) -> list[Json]:
-    sidecars = [one for one in pod["spec"].get("initContainers", []) if one.get("restartPolicy") == "Always"]
+    sidecars = [one for one in pod["spec"].get("initContainers", []) if is_sidecar(one)]
     return [*pod["spec"]["containers"], *sidecars]
 
 

@@ -72,13 +72,18 @@ def health_of(deployment: Json | None, pods: list[Json]) -> DeploymentHealth:
         waiting=_waiting(deployment, live) or _not_ready(deployment, live),
         is_gated=any(map(is_gated, [deployment["spec"]["template"], *live])),
     )
+    # A sidecar has secrets that the operator does not know and cannot mask, so its output is never quoted.
+    own = {
+        one["name"] for one in deployment["spec"]["template"]["spec"].get("initContainers", []) if not is_sidecar(one)
+    }
     for container in _statuses(live, "initContainerStatuses") if is_uniform else []:
         state = container.get("state", {})
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
         has_failed = "waiting" in state or state.get("terminated", {}).get("exitCode")
         if ended and has_failed and container.get("restartCount", 0):
             failure = f"its container {container['name']} keeps {_exiting(ended)}"
-            health = health._replace(failure=failure, log=_tail(ended.get("message", "")))
+            log = _tail(ended.get("message", "")) if container["name"] in own else ""
+            health = health._replace(failure=failure, log=log)
     for container in containers if is_uniform else []:
         state = container.get("state", {})
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
@@ -104,6 +109,10 @@ def job_state(job: Json, pods: list[Json]) -> JobState:
         return JobState(True, _is_true(job, "Complete"), "lost its pod")
     has_started = any("running" in container.get("state", {}) for container in containers)
     return JobState(has_started, None, _waiting(job, pods) or "its pod has not started")
+
+
+def is_sidecar(init_container: Json) -> bool:
+    return init_container.get("restartPolicy") == "Always"
 
 
 def owner_uids(data: Json) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from datetime import datetime
 
 from seatrial.authz import compare
 from seatrial.authz.datastore import DatastoreService
@@ -11,7 +12,7 @@ from seatrial.authz_operator.comparison import CONCURRENCY
 from seatrial.authz_operator.engines import datastore_engine
 from seatrial.authz_operator.engines.datastore import DATASTORE_URI, is_same_datastore
 from seatrial.authz_operator.errors import BlockedError, FailedError
-from seatrial.authz_operator.health import JobState, job_state, owner_uids, ready_pods
+from seatrial.authz_operator.health import JobState, is_sidecar, job_state, owner_uids, ready_pods
 from seatrial.authz_operator.managed_service import ManagedService
 from seatrial.authz_operator.names import RESOURCES, job_label, short_digest
 from seatrial.authz_operator.owned_objects import not_owned
@@ -42,7 +43,7 @@ async def inspect(service: ManagedService, planned: PlannedRevision, inspection:
         )
     problem = f"Job {name} has not told which migration the datastore is at"
     status = state_machine.enter(service.status, Phase.CHECKING, service.now, job=name, candidate=planned.ref)
-    if not service.has_passed(service.spec.rollout.start_timeout, rollout.since):
+    if not service.has_passed(service.spec.rollout.start_timeout, waiting_since(rollout, job)):
         return state_machine.wait(status, f"{problem} yet. `kubectl logs job/{name}` shows what it says.")
     if log is None:
         return service.status
@@ -83,13 +84,18 @@ async def migrate(service: ManagedService) -> ServiceStatus:
         message = f"Job {name} {state.detail}, and is not run again. `kubectl logs job/{name}` says why."
         message = f"{message} {engine.AFTER_FAILED_MIGRATION}".strip()
         return state_machine.fail(status, "MigrationFailed", message, service.now)
-    if not state.has_started and service.has_passed(service.spec.rollout.start_timeout, rollout.since):
+    if not state.has_started and service.has_passed(service.spec.rollout.start_timeout, waiting_since(rollout, job)):
         # Left there, it could start at any later time.
         without_job = state_machine.enter(status, Phase.MIGRATING, service.now, job="")
         message = f"Job {name} did not start: {state.detail}."
         return state_machine.fail(without_job, "MigrationFailed", message, service.now)
     waiting = f"Job {name} runs {rollout.migration}." if state.has_started else f"Job {name} waits: {state.detail}."
     return state_machine.wait(status, waiting)
+
+
+def waiting_since(rollout: Rollout, job: Json) -> datetime:
+    """A Job that is made late, as after a pause or with no operator running, still has its whole time to start."""
+    return max(rollout.since, datetime.fromisoformat(job["metadata"]["creationTimestamp"]))
 
 
 def is_migrating(service: ManagedService) -> bool:
@@ -187,7 +193,8 @@ async def _read_log(service: ManagedService, pods: list[Json]) -> str:
     for pod in pods:
         path = RESOURCES["Pod"].path(service.namespace, pod["metadata"]["name"], "log")
         containers = [*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]]
-        for name in (one["name"] for one in containers if one["name"].startswith(service.spec.engine)):
+        names = [one["name"] for one in containers if not is_sidecar(one)]
+        for name in (name for name in names if name.startswith(service.spec.engine)):
             params = {"container": name, "tailLines": str(_LOG_LINES)}
             with contextlib.suppress(SeatrialError, TimeoutError):
                 async with asyncio.timeout(_LOG_SECONDS):
