@@ -1,8 +1,9 @@
 """What clients would meet besides decisions: Services, certificates and ports. No cluster is needed."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from seatrial.authz_operator import adoption, certificates, desired, lockouts, renewal, traffic
 from seatrial.authz_operator.errors import BlockedError, RefusedError
@@ -95,6 +96,17 @@ def test_only_a_usable_certificate_that_clients_accept_is_a_renewal():
     useless = [leaf(days=-1), leaf(by=LOOKALIKE, days=99), leaf(days=99) | {"tls.key": renewed["tls.key"]}, {}]
     assert renewal.renewed_files(current, useless, datetime.now(UTC)) == current
     assert renewal.renewed_files(current, [leaf(), renewed, *useless], datetime.now(UTC)) == current | renewed
+
+
+def test_a_certificate_for_clients_is_no_renewal_and_one_from_a_clock_that_is_ahead_is_awaited():
+    current, now = leaf(), datetime.now(UTC)
+    for_clients, for_servers = (
+        issue("authz", "authz.shop.svc", by=CA, usages=[usage]).files(trusted=[CA])
+        for usage in (ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH)
+    )
+    assert [renewal.renewed_files(current, [one], now) for one in (for_clients, for_servers)] == [current, for_servers]
+    assert certificates.is_not_yet_valid(current, now - timedelta(days=3))
+    assert not any(certificates.is_not_yet_valid(one, now) for one in (current, {}))
 
 
 def service_for(adopted=None, **fields):

@@ -25,7 +25,7 @@ class Issued(NamedTuple):
         }
 
 
-def issue(subject, *names, by=None, days=30):
+def issue(subject, *names, by=None, days=30, usages=()):
     """Without `names` it is an authority, and without `by` it signs itself."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     name, signer = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, subject)]), by.key if by else key
@@ -36,4 +36,6 @@ def issue(subject, *names, by=None, days=30):
     builder = builder.add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
     if names:
         builder = builder.add_extension(x509.SubjectAlternativeName(list(map(x509.DNSName, names))), False)
+    if usages:
+        builder = builder.add_extension(x509.ExtendedKeyUsage(usages), False)
     return Issued(builder.sign(signer, hashes.SHA256()), key)

@@ -7,6 +7,7 @@ from datetime import datetime
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from seatrial.authz_operator.revision import CA_BUNDLE, CERTIFICATE, PRIVATE_KEY
 from seatrial.authz_operator.sources import Files
@@ -39,8 +40,8 @@ def why_refused(old: Files, new: Files) -> list[str]:
 
 
 def valid_until(files: Files, now: datetime) -> datetime | None:
-    """Returns None unless the certificate is valid now, and the key is its own."""
-    if not (chain := _read(files[CERTIFICATE])):
+    """Returns None unless the certificate is valid now, is one for a server, and the key is its own."""
+    if not (chain := _read(files[CERTIFICATE])) or not _is_for_servers(chain[0]):
         return None
     try:
         key = load_pem_private_key(files[PRIVATE_KEY], None)
@@ -48,6 +49,18 @@ def valid_until(files: Files, now: datetime) -> datetime | None:
         return None
     is_valid = chain[0].not_valid_before_utc <= now < chain[0].not_valid_after_utc
     return chain[0].not_valid_after_utc if is_valid and key.public_key() == chain[0].public_key() else None
+
+
+def is_not_yet_valid(files: Files, now: datetime) -> bool:
+    return any(now < certificate.not_valid_before_utc for certificate in _read(files.get(CERTIFICATE, b""))[:1])
+
+
+def _is_for_servers(certificate: x509.Certificate) -> bool:
+    try:
+        usages = certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+    except x509.ExtensionNotFound:
+        return True
+    return ExtendedKeyUsageOID.SERVER_AUTH in usages
 
 
 def _read(pem: bytes) -> Chain:

@@ -15,7 +15,7 @@ from seatrial.authz_operator.sources import Files, SourceRef, files_of
 from seatrial.authz_operator.status import Phase, RevisionRef, ServiceStatus
 from seatrial.kube.response import ApiError
 
-_AFTER_A_REFUSAL = 60
+_BEFORE_TRYING_AGAIN = 60
 
 
 async def renew(service: ManagedService) -> ServiceStatus:
@@ -61,14 +61,18 @@ async def _renewed(service: ManagedService, ref: RevisionRef) -> RevisionRef:
         current = (await service.revisions.read(ref)).files
         if CERTIFICATE in current:
             secrets = [await service.objects.fetch("Secret", name) for name in names]
-            files = renewed_files(current, [files_of(one, "Secret") for one in secrets if one], service.now)
-            renewal = await service.revisions.store_renewal(ref, files)
+            offered = [files_of(one, "Secret") for one in secrets if one]
+            renewal = await service.revisions.store_renewal(ref, renewed_files(current, offered, service.now))
             if renewal != ref.renewal:
                 return ref.replace(renewal=renewal)
+            if any(certificates.is_not_yet_valid(files, service.now) for files in offered):
+                # The issuer's clock may be ahead of ours, and no Secret changes when the time has come.
+                service.requeue_after(_BEFORE_TRYING_AGAIN)
+                return ref
     except (BlockedError, ApiError) as error:
         # This must not keep the repair from running.
         service.context.log.note(f"{service.namespace}/{service.name}: the certificate is not renewed: {error}")
-        service.requeue_after(_AFTER_A_REFUSAL)
+        service.requeue_after(_BEFORE_TRYING_AGAIN)
         return ref
     service.renewal_state = state
     return ref
