@@ -4,10 +4,13 @@ import asyncio
 import json
 import socket
 
-from seatrial.authz import cerbos
-from seatrial.authz.coverage import RunningPolicy, unreached_rules
+import pytest
+
+from seatrial.authz import cerbos, cerbos_rules
+from seatrial.authz.coverage import RunningPolicy, changed_rules, unreached_rules
 from seatrial.authz.engine import Endpoint, read_all
 from seatrial.authz.request_files import in_memory
+from seatrial.model.errors import SeatrialError
 from tests.support import node_engines
 from tests.support.authz import check, lines, places, write
 from tests.support.engines import running_cerbos
@@ -195,3 +198,19 @@ def test_scopes_and_role_policies_are_reached_only_where_they_decide(tmp_path):
     assert places(cerbos_check(tmp_path)) == [
         ("policy-rule-unreached", f"new/{name}.json:1") for name in ("temp", "us")
     ]
+
+
+def test_another_set_of_derived_roles_changes_a_rule_and_no_spelling_hides_one():
+    def rules(text):
+        sets = "derivedRoles: {name: %s, definitions: [{name: owner, parentRoles: [%s]}]}"
+        texts = {"a.yaml": HEAD + sets % ("few", "boss"), "b.yaml": HEAD + sets % ("many", "user"), "p.yaml": text}
+        policy = RunningPolicy({name: text.encode() for name, text in texts.items()}, None)
+        return asyncio.run(cerbos_rules.tracer(policy)).rules
+
+    policy = HEAD + "resourcePolicy:\n  resource: doc\n  importDerivedRoles: [few]\n  rules:\n"
+    policy += "  - {actions: [edit], effect: EFFECT_ALLOW, derivedRoles: [owner]}\n"
+    added, removed = changed_rules(rules(policy), rules(policy.replace("few", "many")))
+    assert ([rule.part for rule in added], removed) == (["edit by owner"], [])
+    for camel, snake in (("apiVersion", "api_version"), ("derivedRoles", "derived_roles")):
+        with pytest.raises(SeatrialError, match=f"p.yaml has the key {snake}"):
+            rules(policy.replace(camel, snake))

@@ -132,3 +132,8 @@ def test_spicedb_checks_mean_the_same_in_every_spelling():
     text = 'doc:a#view@team:b#member with {"ip": 1}'
     read = entries(spicedb, lines(body, api, logged, text, {"assertions": {"assertCaveated": [text]}}))
     assert [(one.body, one.expect) for one in read] == [(body, ABSENT)] * 4 + [(body, "conditional")]
+
+
+def test_a_file_in_memory_finds_one_in_its_parent_folder():
+    test, _ = in_memory({"tests/a.fga.yaml": b"", "tuples.yaml": b"[]"})
+    assert test.sibling("../tuples.yaml").text() == "[]"

@@ -57,7 +57,7 @@ class _Part(NamedTuple):
 def _documents(files: Mapping[str, bytes]) -> Iterator[tuple[str, Document]]:
     for name, content in files.items():
         # Tests, fixtures and schemas lie among the policies.
-        if b"apiVersion" in content and name.lower().endswith((".yaml", ".yml", ".json")):
+        if re.search(rb"apiVersion|api_version", content) and name.lower().endswith((".yaml", ".yml", ".json")):
             for document in parse(decode(content, name), name):
                 if isinstance(document.data, dict) and not document.data.get("disabled"):
                     yield name, document
@@ -99,11 +99,21 @@ def _listed(holder: Json, key: str) -> list[Any]:
 class _PolicyReader:
     """The server has compiled these files, so they have the shape of policies."""
 
-    def __init__(self, document: Document, exported: Mapping[tuple[str, str], Json]) -> None:
+    def __init__(self, document: Document, exported: Mapping[tuple[str, str], Any]) -> None:
         self._document, data = document, document.data
         kinds = ("resourcePolicy", "principalPolicy", "rolePolicy", "derivedRoles")
         self._kind = next((kind for kind in kinds if kind in data), "")
         self._policy = as_dict(data.get(self._kind))
+        holders = [data, self._policy, *_listed(self._policy, "rules"), *_listed(self._policy, "definitions")]
+        # Cerbos also takes the names of its protobuf fields. A rule that is written so must not go unseen.
+        if key := next((key for holder in holders for key in holder if "_" in key), None):
+            raise SeatrialError(f"{document.origin.start.file} has the key {key}; write it in camel case")
+        # Two sets can define a derived role of one name.
+        self._role_sets = {
+            role["name"]: name
+            for name in _listed(self._policy, "importDerivedRoles")
+            for role in exported.get(("derivedRoles", name), ())
+        }
         self._names: dict[str, Json] = {"V": dict(as_dict(data.get("variables"))), "C": {}}
         for key in ("variables", "constants"):
             declared, known = as_dict(self._policy.get(key)), self._names[_SHORT_NAMES[key]]
@@ -146,12 +156,12 @@ class _PolicyReader:
                     part = self._part(name, f"{action} by {role}", rule, path)
                     yield part._replace(resource=resource, action=action, role=role)
                 for role in _listed(rule, "derivedRoles"):
-                    part = self._part(name, f"{action} by {role}", rule, path, is_derived=True)
+                    part = self._part(name, f"{action} by {role}", rule, path, self._role_sets.get(role, role))
                     yield part._replace(resource=resource, action=action, derived_role=role)
 
-    def _part(self, name: str, part: str, rule: Json, path: FieldPath, is_derived: bool = False) -> _Part:
+    def _part(self, name: str, part: str, rule: Json, path: FieldPath, role_set: str = "") -> _Part:
         effect = rule.get("effect", "")
-        meaning = exact_json([effect, is_derived, self._resolved([rule.get("condition"), rule.get("output")])])
+        meaning = exact_json([effect, role_set, self._resolved([rule.get("condition"), rule.get("output")])])
         found = PolicyRule(name, meaning, self._location(path), part)
         return _Part(found, self._kind, self._policy, effect=effect, is_conditional="condition" in rule)
 
@@ -209,8 +219,8 @@ class _CerbosTracer:
         self._other = policy.other
         documents = [document for _, document in _documents(policy.files)]
         exported = {
-            (kind, document.data[kind]["name"]): as_dict(document.data[kind].get("definitions"))
-            for document, kind in itertools.product(documents, ("exportVariables", "exportConstants"))
+            (kind, document.data[kind]["name"]): document.data[kind].get("definitions") or {}
+            for document, kind in itertools.product(documents, ("exportVariables", "exportConstants", "derivedRoles"))
             if kind in document.data
         }
         self._parts = [part for document in documents for part in _PolicyReader(document, exported).parts()]

@@ -71,7 +71,7 @@ def check(
     new = Side(source, candidate_program, candidate_version or engine_version, flags + candidate_flags)
     if candidate is None and old == new:
         raise click.UsageError("give --candidate, or another version, program or flag for one side")
-    if old.source.form is SourceForm.GIT and new.source.form is SourceForm.PATH:
+    if old.source.form is SourceForm.GIT and new.source != old.source:
         reporting = reporting.of_base(old.source.version)
     with drawn_progress() as progress:
         report = run_async(check_policies(engine, old, new, CheckOptions(paths, not no_tests, ignored), progress))
