@@ -105,12 +105,15 @@ def test_a_pull_request_shows_who_gains_and_loses_and_which_rules_no_test_reache
     # Only Cerbos's own run of a test can give it a clock.
     dated = suite(("ann", "sign", "open")) + "options: {now: '2020-01-01T00:00:00Z'}\n"
     write(tmp_path / "new", NEW | {"tests/report_test.yaml": NEW_TESTS, "dated_test.yaml": dated})
+    write(tmp_path / "old/_schemas", {"loose.json": '{"required": ["a"]}', "same.json": '{"title": "a"}'})
+    write(tmp_path / "new/_schemas", {"loose.json": "{}", "same.json": '{ "title": "b" }'})
     result = cerbos_check(tmp_path)
     assert places(result) == [
         ("access-narrowed", "old/tests/report_test.yaml:8"),
         ("expectation-unmet", "new/dated_test.yaml:6"),
         *(("policy-rule-unreached", f"new/{place}") for place in UNREACHED),
         ("policy-rule-unreached", "old/report.yaml:13"),
+        ("policy-rule-unreached", "new/_schemas/loose.json:1"),
     ]
     assert result.json()["findings"][5]["parts"] == ["print by guest"]
     assert [one["request"]["principal"]["id"] for one in result.json()["intended"]] == ["reader", "boss"]
@@ -212,5 +215,5 @@ def test_another_set_of_derived_roles_changes_a_rule_and_no_spelling_hides_one()
     added, removed = changed_rules(rules(policy), rules(policy.replace("few", "many")))
     assert ([rule.part for rule in added], removed) == (["edit by owner"], [])
     for camel, snake in (("apiVersion", "api_version"), ("derivedRoles", "derived_roles")):
-        with pytest.raises(SeatrialError, match=f"p.yaml has the key {snake}"):
+        with pytest.raises(SeatrialError, match=f"p.yaml:1: the key {snake}"):
             rules(policy.replace(camel, snake))

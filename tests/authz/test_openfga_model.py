@@ -7,6 +7,7 @@ import re
 import pytest
 
 from seatrial.authz.openfga_model import read_model
+from seatrial.authz.openfga_rules import parts_of
 from seatrial.authz.request_files import in_memory
 from seatrial.model.errors import SeatrialError
 from tests.support.node_programs import built_once, succeed
@@ -143,3 +144,12 @@ def test_a_model_is_found_in_each_form_that_users_keep():
 def test_a_bad_model_is_refused_with_its_place(files, message):
     with pytest.raises(SeatrialError, match=re.escape(message)):
         read(files)
+
+
+def test_an_operand_that_goes_from_but_not_to_or_is_a_changed_part():
+    def parts(definition):
+        text = f"model\n schema 1.1\ntype doc\n relations\n  define view: {definition}\n"
+        return parts_of(read_model(in_memory({"m.fga": text.encode()}), "policy").rules["doc#view"])
+
+    assert parts("(a and b) but not banned") == {"a": {"&"}, "b": {"&"}, "banned": {"-"}}
+    assert parts("banned or (b and a)") == {"a": {"&"}, "b": {"&"}, "banned": {""}}

@@ -1,6 +1,7 @@
 """Cerbos for `authz check`. Its HTTP side connects to its gRPC side, so it gets Unix sockets, and no others."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -11,7 +12,7 @@ from seatrial.authz import cerbos
 from seatrial.authz.cerbos_rules import MarkedService, marked
 from seatrial.authz.compare import requests_of_both
 from seatrial.authz.coverage import RunningPolicy
-from seatrial.authz.decisions import RequestEntry, exact_json
+from seatrial.authz.decisions import DecisionRequest, RequestEntry, exact_json
 from seatrial.authz.engine import Endpoint
 from seatrial.authz.launch import POLICY, TIMEOUT, EngineLaunch, StartedEngines, answers_at, changed_files, together
 from seatrial.authz.policy_source import is_request_log
@@ -20,7 +21,7 @@ from seatrial.authz.request_files import RequestFile
 from seatrial.model.document import Json, Location, as_dict
 from seatrial.model.errors import InputError
 from seatrial.model.findings import Finding
-from seatrial.model.rules.authz import EXPECTATION_UNMET
+from seatrial.model.rules.authz import EXPECTATION_UNMET, POLICY_RULE_UNREACHED
 from seatrial.model.text import join_names, pluralize, shorten
 from seatrial.programs.scratch import short_socket_path
 
@@ -30,6 +31,7 @@ VERSION_ARGUMENTS = ("--version",)
 _ENVIRONMENT = {"CERBOS_NO_TELEMETRY": "1", "NO_COLOR": "1"}
 _IS_SUITE = re.compile(r"_test\.(ya?ml|json)$", re.IGNORECASE).search
 _TESTS_FAILED, _FAILURES = 4, ("RESULT_FAILED", "RESULT_ERRORED")
+_REMARKS = ("title", "description", "$comment")
 _IGNORES_SCHEMAS = "--set=schema.enforcement=none"
 
 
@@ -46,9 +48,49 @@ async def start(
     async with contextlib.AsyncExitStack() as stack:
         old, new = await together(*(_policy(launch, is_changed, stack) for launch in (baseline, candidate)))
         entries = itertools.chain(requests_of_both(_tests(baseline), _tests(candidate)), _read(requests))
-        schemas = changed_files(baseline.source, candidate.source, lambda path: path.startswith("_schemas/"))
-        unchecked = [f"whether the requests read what changed in {join_names(schemas, 3)}"] if schemas else []
-        yield StartedEngines(old, new, entries, list(_failed_tests(candidate, tested)), unchecked)
+        schemas = functools.partial(_unreached_schemas, _changed_schemas(baseline, candidate), old, new)
+        yield StartedEngines(old, new, entries, list(_failed_tests(candidate, tested)), unreached_data=schemas)
+
+
+def _changed_schemas(baseline: EngineLaunch, candidate: EngineLaunch) -> list[str]:
+    """A schema that comes or goes changes the policy that names it."""
+    old, new = baseline.source.files, candidate.source.files
+    changed = changed_files(baseline.source, candidate.source, lambda path: path.startswith("_schemas/"))
+    return [
+        candidate.source.shown(path)
+        for path in changed
+        if _IGNORES_SCHEMAS not in candidate.flags
+        and path in old.keys() & new.keys()
+        and _constraints(old[path]) != _constraints(new[path])
+    ]
+
+
+def _constraints(schema: bytes) -> bytes:
+    def without_remarks(pairs: list[tuple[str, Any]]) -> Json:
+        return {key: value for key, value in pairs if not (key in _REMARKS and isinstance(value, str))}
+
+    try:
+        return exact_json(json.loads(schema, object_pairs_hook=without_remarks))
+    except (ValueError, RecursionError):
+        return schema
+
+
+async def _unreached_schemas(
+    files: list[str], old: RunningPolicy, new: RunningPolicy, requests: Sequence[DecisionRequest]
+) -> list[Finding]:
+    for batch in cerbos.batches(requests if files else []):
+        before, after = [
+            [as_dict(answer.detail).get("validationErrors") for answer in await side.service.ask(batch)]
+            for side in (old, new)
+        ]
+        if before != after:
+            return []
+    message = "The schema is changed, and it refuses the same requests as before."
+    fix = "Add a test or a request that only one version of the schema refuses."
+    return [
+        finding_about("The schema", POLICY_RULE_UNREACHED, message, fix, location=Location(file), variant="schema")
+        for file in files
+    ]
 
 
 def _tests(launch: EngineLaunch) -> Iterator[RequestEntry]:

@@ -107,7 +107,7 @@ class _PolicyReader:
         holders = [data, self._policy, *_listed(self._policy, "rules"), *_listed(self._policy, "definitions")]
         # Cerbos also takes the names of its protobuf fields. A rule that is written so must not go unseen.
         if key := next((key for holder in holders for key in holder if "_" in key), None):
-            raise SeatrialError(f"{document.origin.start.file} has the key {key}; write it in camel case")
+            raise document.origin.start.error(f"the key {key} is not in camel case")
         # Two sets can define a derived role of one name.
         self._role_sets = {
             role["name"]: name

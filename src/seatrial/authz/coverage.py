@@ -15,7 +15,7 @@ from seatrial.authz.engine import Engine, engine_named
 from seatrial.authz.report import finding_about
 from seatrial.kube.concurrency import for_each
 from seatrial.model.document import Location
-from seatrial.model.errors import SeatrialError
+from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.rules.authz import POLICY_RULE_UNREACHED
 from seatrial.model.text import join_names
@@ -68,12 +68,13 @@ class RuleCoverage:
     unreached: list[UnreachedRule] = field(default_factory=list)
     # Why nobody can tell which rules are reached.
     failure: str = ""
+    fix: str = "Let the engine's API give traces."
     has_untraced_requests: bool = False
 
     def findings(self) -> list[Finding]:
         if self.failure:
             message = f"The policy changed, and it is not known which rules the requests reach: {self.failure}."
-            return [finding_about("The policy", POLICY_RULE_UNREACHED, message, "Let the engine's API give traces.")]
+            return [finding_about("The policy", POLICY_RULE_UNREACHED, message, self.fix)]
         findings, seen = [], Counter[Hashable]()
         for rule in self.unreached:
             # A line would change the id with every edit above the rule.
@@ -121,6 +122,8 @@ async def unreached_rules(
         added, removed = changed_rules(old.rules, new.rules)
         unreached = _by_rule(await _unreached(engine, new, added, requests), is_removed=False)
         unreached += _by_rule(await _unreached(engine, old, removed, requests), is_removed=True)
+    except InputError as error:
+        return RuleCoverage(failure=str(error), fix="Correct that file, and run this again.")
     except SeatrialError as error:
         return RuleCoverage(failure=str(error))
     changed = len(_by_rule(added, is_removed=False)) + len(_by_rule(removed, is_removed=True))

@@ -16,6 +16,7 @@ _TOKEN = re.compile(r"[ \t\f]*(but not\b|[0-9]+\.[0-9]+|[A-Za-z_][\w./-]*|\n|.|$
 _NAME = re.compile(r"[A-Za-z_](?:[\w-]*|\w*(?:[./-]\w+)*)", re.ASCII).fullmatch
 _KEYWORDS = {"and", "or", "from", "with", "define", "relations", "condition", "in", "true", "false", "null"}
 _OPERATORS = {"or": "union", "and": "intersection", "but not": "difference"}
+_NESTING = limits.NESTING // 4
 _SCALARS = ("bool", "string", "int", "uint", "double", "duration", "timestamp", "ipaddress")
 _STRING = (
     r'''"""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|\b[rR]"[^"\n]*"|\b[rR]'[^'\n]*'|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*\''''
@@ -100,8 +101,8 @@ class _Parser:
 
     def _rewrite(self, user_types: list[Json] | None, depth: int) -> Json:
         """`user_types` is None where a list of types is not allowed: it can only come first."""
-        if depth > limits.NESTING // 4:
-            raise LimitError(self._file, self._line, limits.TOO_DEEP)
+        if depth > _NESTING:
+            raise LimitError(self._file, self._line, f"nested deeper than the limit of {_NESTING} levels")
         operands = [self._operand(user_types, depth)]
         if (operator := self._token) not in _OPERATORS:
             return operands[0]

@@ -67,8 +67,8 @@ async def tracer(policy: RunningPolicy) -> _Tracer:
         # A type decides nothing by itself.
         if rule:
             rules[name, ""] = PolicyRule(name, exact_json(rule), location)
-        for part in _parts(rule):
-            rules[name, part] = PolicyRule(name, part, location, part)
+        for part, contexts in parts_of(rule).items():
+            rules[name, part] = PolicyRule(name, frozenset(contexts), location, part)
     return _Tracer(client, model, rules)
 
 
@@ -82,9 +82,25 @@ async def _as_checks(store: Store, requests: list[DecisionRequest]) -> list[Deci
     return checks
 
 
-def _parts(rule: Json) -> list[str]:
-    leaves = [_operand_name(kind, leaf) for kind, leaf in operands(rule.get("rewrite", {})) if kind in (COMPUTED, FROM)]
-    return [*(f"[{user_type}]" for user_type in rule.get("users", ())), *leaves]
+def parts_of(rule: Json) -> dict[str, set[str]]:
+    """Returns each type and each operand of a relation, with the contexts in which it stands."""
+    parts: dict[str, set[str]] = {f"[{user_type}]": set() for user_type in rule.get("users", ())}
+    for operand, context in _in_context(rule.get("rewrite", {}), ""):
+        parts.setdefault(operand, set()).add(context)
+    return parts
+
+
+def _in_context(rewrite: Json, context: str) -> Iterator[tuple[str, str]]:
+    """The context says which `and` an operand is in, and which `but not` takes it away."""
+    for kind, content in rewrite.items():
+        if kind in (COMPUTED, FROM):
+            yield _operand_name(kind, content), context
+        elif kind == "difference":
+            yield from _in_context(content["base"], context)
+            yield from _in_context(content["subtract"], f"{context}-")
+        elif kind in ("union", "intersection"):
+            for child in content["child"]:
+                yield from _in_context(child, context if kind == "union" else f"{context}&")
 
 
 def _operand_name(kind: str, leaf: Json) -> str:
