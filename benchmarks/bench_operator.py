@@ -59,12 +59,18 @@ def writes(cluster):
     return api_requests(cluster, lambda labels: labels["verb"] in WRITES and labels["resource"] != "leases")
 
 
+def is_operators_call(labels):
+    """The API server reads its own Service every ten seconds."""
+    verb, resource = labels["verb"], labels["resource"]
+    return resource in ITS_OWN and verb != "WATCH" and (verb, resource) != ("GET", "services")
+
+
 def costs(tenant):
     """Decisions as the engines count them, and calls for the operator's objects as the API server does."""
     pages = [tenant.send("GET", f"http://{pod['status']['podIP']}:8181/metrics")[1] for pod in tenant.engine_pods()]
     sample = "http_request_duration_seconds_count"
     decisions = sum(count(page, sample, lambda labels: labels["handler"] == "v1/data") for page in pages)
-    calls = api_requests(tenant.cluster, lambda labels: labels["verb"] != "WATCH" and labels["resource"] in ITS_OWN)
+    calls = api_requests(tenant.cluster, is_operators_call)
     return decisions, calls
 
 

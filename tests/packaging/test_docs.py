@@ -70,7 +70,7 @@ def test_the_commands_of_a_guide_work_in_order(page, tmp_path):
     if "mktemp" in script:
         environment["TMPDIR"] = str(tmp_path)
     with contextlib.ExitStack() as stack:
-        if "opa-" in script:
+        if "opa-" in script or "seatrial operator run" in script:
             # In a node's network, the guide's fixed ports are free.
             node = stack.enter_context(running_node())
             for version in ("1.9.0", "1.17.0"):
