@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import zlib
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -13,15 +14,16 @@ from seatrial.authz.datastore import Replay
 from seatrial.authz.decisions import DecisionRequest, DecisionResult, json_digest
 from seatrial.authz.engine import engine_named, read_all
 from seatrial.authz.request_files import in_memory
-from seatrial.authz_operator import desired, migration, state_machine
+from seatrial.authz_operator import desired, migration, rollback, state_machine
 from seatrial.authz_operator.engines.spicedb_migrations import SpiceDbInspector
 from seatrial.authz_operator.errors import BlockedError, RefusedError
 from seatrial.authz_operator.planner import PlannerInput, plan_revision
 from seatrial.authz_operator.recorded_answers import RecordedAnswers
 from seatrial.authz_operator.revision import Release, read_revision_data
 from seatrial.authz_operator.sources import files_of
-from seatrial.authz_operator.status import Datastore, Inspection, Phase, ServiceStatus
+from seatrial.authz_operator.status import Datastore, Inspection, Phase, RolledBack, ServiceStatus
 from seatrial.model.limits import MIB
+from tests.authz_operator.test_gate import during, ref
 from tests.authz_operator.test_planner import GOLDEN, IDENTITY, sources
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -173,6 +175,77 @@ def test_a_service_that_an_earlier_operator_made_keeps_its_objects_and_starts_no
     assert sources(objects=stored["sources"], **stored["spec"]).declared == status.serving.declared
 
 
+@pytest.mark.parametrize(
+    ("start", "version", "fields", "expected"),
+    [
+        (V52, "v1.54.0", {}, ("v1.54.0", HALFWAY, V54)),
+        ("add-expiration-cleanup-index", "v1.54.0", {}, ("v1.54.0", V52, HALFWAY, V54)),
+        ("add-expiration-support", "v1.54.0", {}, ("v1.52.0",)),
+        ("add-expiration-support", "v1.54.0", {"image": "spicedb:mine"}, ("v1.52.0",)),
+        ("add-expiration-support", "v1.52.0", {}, ("v1.52.0",)),
+    ],
+)
+def test_pods_with_four_slots_are_replaced_before_a_longer_migration(start, version, fields, expected):
+    secrets = json.loads((GOLDEN / "spicedb-v1.json").read_text())["secrets"]
+    old = read_revision_data(*(files_of(secret, "Secret") for secret in secrets))
+    old = replace(old, revision=old.revision.replace(release=Release(id="v1.52.0", migration=start)))
+    known, fields = Datastore(migration=start), fields | {"uri": "postgres://db", "graph": GRAPH.replace(V52, start)}
+    first = plan(version, old, known, **fields)
+    assert (first.data.revision.release.id, *first.migrations) == expected
+    if first.ref.version != version:
+        images = {one.revision.template["spec"]["containers"][0]["image"] for one in (old, first.data)}
+        assert (len(images), first.ref.declared, first.data.schema) == (1, "", old.schema)
+        assert first.ref.deployment != old.revision.deployment
+        steps = plan(version, first.data, known, **fields).migrations
+        objects = desired.workload(first.data.revision, 1, known.replace(attempted=list(steps)), False)
+        allowed = next(one for one in objects if one["kind"] == "ConfigMap")["data"]
+        assert (len(steps), set(allowed.values())) == (4, {start, *steps, "none"})
+
+
+def checking(status, is_moved, found=None):
+    status = state_machine.enter(status, Phase.CHECKING, NOW, inspection=found and Inspection(migration=found))
+    return state_machine.inspected(status, is_moved)
+
+
+def test_an_upgrade_at_another_address_gets_a_baseline_that_the_old_address_keeps():
+    moved = checking(during(Phase.CHECKING).replace(datastore=Datastore(migration="v1")), is_moved=True)
+    assert [state_machine.lacks_baseline(moved, is_upgrade) for is_upgrade in (True, False)] == [True, False]
+    recorded = state_machine.recorded(moved, "answers", NOW)
+    assert [checking(recorded, is_moved).datastore.baseline for is_moved in (True, False)] == ["answers"] * 2
+
+
+@pytest.mark.parametrize(("found", "baseline"), [(None, "answers"), (V54, "answers"), (V52, "")])
+def test_a_new_address_does_not_clear_the_hold_of_a_migration(found, baseline):
+    held = during(Phase.HELD).replace(datastore=Datastore(migration=V54, baseline="answers"))
+    assert checking(held, True, found).datastore.baseline == baseline
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_upgrade", "is_moved", "is_compared", "is_kept"),
+    [
+        ({"deployment": "new"}, False, False, False, True),
+        ({"requests": "new"}, False, False, False, True),
+        ({"deployment": "new"}, True, False, True, False),
+        ({"deployment": "new"}, False, True, True, False),
+        ({"policy": "new"}, False, False, False, False),
+    ],
+)
+def test_a_baseline_counts_only_for_another_release_or_address(changes, is_upgrade, is_moved, is_compared, is_kept):
+    status = checking(during(Phase.CHECKING).replace(datastore=Datastore(baseline="answers")), is_moved)
+    status = state_machine.enter(status, Phase.SWITCHING, NOW, candidate=ref("old", **changes))
+    assert state_machine.uses_baseline(status, is_upgrade) == is_compared
+    assert bool(state_machine.switched(status, "", 0, NOW, is_upgrade).datastore.baseline) == is_kept
+
+
+@pytest.mark.parametrize(("part", "baseline"), [("policy", ""), ("deployment", "answers")])
+def test_only_a_rollback_of_the_schema_ends_a_baseline(part, baseline):
+    status = ServiceStatus(
+        serving=ref("old", **{part: "new"}), previous=ref("old"), datastore=Datastore(baseline="answers")
+    )
+    status = rollback.started(status, RolledBack(left=status.serving, declared=""), NOW)
+    assert state_machine.switched(status, "", 0, NOW, part == "deployment").datastore.baseline == baseline
+
+
 def test_the_state_of_a_datastore_stays_with_the_revision_that_uses_it():
     known, old = Datastore(migration=V54, baseline="sha256:1"), installed("v1.54.0").ref
     status = state_machine.follow(ServiceStatus(serving=old, datastore=known), "next", "", False, NOW)
@@ -180,7 +253,7 @@ def test_the_state_of_a_datastore_stays_with_the_revision_that_uses_it():
         state_machine.enter(status, Phase.CHECKING, NOW, inspection=Inspection(migration=V52)), is_moved=True
     )
     assert (moved.datastore_of(moved.serving), moved.datastore) == (known, Datastore(migration=V52))
-    assert not state_machine.lacks_baseline(moved)
+    assert not state_machine.lacks_baseline(moved, is_upgrade=True)
     back = state_machine.inspected(state_machine.follow(moved, "other", "", False, NOW), is_moved=False)
     assert (back.serving, back.datastore) == (old, known)
 

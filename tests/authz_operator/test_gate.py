@@ -1,7 +1,7 @@
 """What opens the gate, and how a rollout follows its spec. No cluster is needed."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -10,9 +10,12 @@ from seatrial.authz.coverage import RuleCoverage
 from seatrial.authz.decisions import ABSENT, DecisionRequest, DecisionResult
 from seatrial.authz_operator import gate, state_machine
 from seatrial.authz_operator.comparison import requests_of_both
+from seatrial.authz_operator.context import ControllerContext
+from seatrial.authz_operator.managed_service import ManagedService
 from seatrial.authz_operator.status import DifferenceStatus, Phase, RevisionRef, Rollout, ServiceStatus
 from seatrial.model.redaction import SecretWordRedactor
 from seatrial.model.rules import authz as rules
+from tests.authz_operator.test_planner import IDENTITY
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -122,3 +125,20 @@ def test_requests_that_change_just_before_the_policy_do_not_replace_those_that_g
 
 def test_declaring_the_serving_revision_again_ends_a_hold():
     assert state_machine.follow(during(Phase.HELD), "old", "", False, NOW) == ServiceStatus(serving=ref("old"))
+
+
+def test_the_time_to_start_leaves_out_an_outage_or_a_pause_of_the_operator(monkeypatch):
+    class Clock:
+        @staticmethod
+        def now(zone):
+            return NOW + timedelta(minutes=minute)
+
+    monkeypatch.setattr("seatrial.authz_operator.managed_service.datetime", Clock)
+    service = ManagedService(ControllerContext(None, None, None, {}, {}, None, None, None), IDENTITY, lambda: None)
+    spec = {"engine": "opa", "version": "1.9.0", "policy": {"configMap": "a"}, "decisions": {"configMap": "b"}}
+    late = []
+    # The phase began an hour before this operator did, and the timeout is five minutes.
+    for minute in (60, 64, 65, 70, 120, 124, 125):
+        service.begin_reconcile({"metadata": {"generation": 1}, "spec": spec | {"paused": minute == 70}})
+        late += [minute] if service.has_timed_out(NOW) else []
+    assert late == [65, 125]

@@ -188,7 +188,7 @@ def test_a_model_and_a_killed_migration_cost_no_answer_and_no_write(node, shop, 
     shop.until(lambda: not service.allows(store, OUTCAST), "the previous model")
 
 
-def test_access_that_a_release_or_its_migration_changes_is_held(shop, sql):
+def test_access_that_a_release_or_its_migration_changes_is_held(shop, postgres, sql):
     # The old release takes a condition that the model allows only for `user:*`, and the new one ignores such a tuple.
     model = MODEL.replace("[user, team#member]", "[user, user:* with always]") + "condition always(x: int) { x > 0 }\n"
     guest = "document:plan#view@user:guest"
@@ -197,7 +197,11 @@ def test_access_that_a_release_or_its_migration_changes_is_held(shop, sql):
     service, store = serving_store(shop, conditional)
     sql(_WITH_THE_MIGRATION.format("delete from tuple where relation = 'banned'"))
     with busy_client(shop, store, sql):
-        shop.change(version=NEW)
+        # The operator cannot tell that this is the same database.
+        with shop.at_once():
+            uri = f"{postgres.uri(shop.namespace)}&search_path=public"
+            shop.secret("openfga", {"datastore_uri": uri, "preshared_key": KEY})
+            shop.change(version=NEW)
         status = shop.reaches("Held")
     assert differences(status) == [("access-narrowed", "user:guest"), ("access-widened", "user:outcast")]
     assert (status["servingVersion"], service.allows(store, guest), sql(_REVISION)) == (OLD, True, "6")

@@ -9,12 +9,12 @@ from seatrial.authz_operator import desired, rollback, state_machine
 from seatrial.authz_operator.conditions import ObservedState, with_conditions
 from seatrial.authz_operator.engines.pods import with_files_from
 from seatrial.authz_operator.errors import RefusedError
-from seatrial.authz_operator.health import DeploymentHealth
+from seatrial.authz_operator.health import DeploymentHealth, ReadyPod
 from seatrial.authz_operator.names import ROLLBACK, renewal_name
 from seatrial.authz_operator.revision import read_revision_data, record_name
 from seatrial.authz_operator.rollback_request import refusal_of, revision_in
 from seatrial.authz_operator.sources import files_digest, files_of
-from seatrial.authz_operator.status import Phase, RolledBack, ServiceStatus
+from seatrial.authz_operator.status import Adopted, Phase, RolledBack, ServiceStatus
 from tests.authz_operator.test_gate import NOW, during, ref
 from tests.authz_operator.test_planner import GOLDEN, sources
 
@@ -110,3 +110,22 @@ def test_a_rollback_that_fails_does_not_read_as_done_and_can_be_asked_for_again(
     assert (said.reason, "Rolled back" in said.message) == ("SchemaRefused", False)
     assert ("rollback authz` again" in said.message, refusal_of(status)) == (True, "")
     assert state_machine.follow(status, "bad", "again", False, NOW).rollout is None
+
+
+@pytest.mark.parametrize(
+    ("adopted", "pods", "reason", "message"),
+    [
+        (Adopted(spec={}), 1, "Serving", "with the schema that the datastore had"),
+        (Adopted(spec={}), 0, "NoReadyPods", "does not serve"),
+        (None, 1, "NotServing", "The declared schema is not written yet. Holding"),
+    ],
+)
+def test_adopted_pods_are_ready_while_the_declared_schema_is_held(adopted, pods, reason, message):
+    status = during(Phase.HELD, GOOD.replace(policy="")).replace(adopted=adopted)
+    observed = ObservedState("authz", 1, DeploymentHealth((ReadyPod("pod", "address"),) * pods))
+    ready = with_conditions(status, observed, NOW).condition("Ready")
+    assert (ready.status, ready.reason, message in ready.message) == (str(reason == "Serving"), reason, True)
+
+
+def test_a_rollback_says_how_to_return_to_the_adopted_schema():
+    assert "put it in spec.policy" in refusal_of(ServiceStatus(serving=BAD, previous=BAD.replace(policy="")))

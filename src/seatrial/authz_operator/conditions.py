@@ -101,11 +101,15 @@ def _ready(status: ServiceStatus, observed: ObservedState) -> _ConditionValue:
     serving = status.serving
     if observed.obstacle and observed.obstacle.reason == "ServiceNotOwned":
         return _ConditionValue(False, observed.obstacle.reason, str(observed.obstacle))
-    if serving is None or not serving.policy:
+    if serving is None:
         return _ConditionValue(False, "NotServing", f"No revision serves yet. {_progressing(status, observed).message}")
+    if not (serving.policy or status.adopted):
+        message = f"The declared schema is not written yet. {_progressing(status, observed).message}"
+        return _ConditionValue(False, "NotServing", message)
     if outage := _outage(status, observed):
         return _ConditionValue(False, NO_READY_PODS, outage)
-    return _ConditionValue(True, "Serving", f"{serving.label} serves.")
+    schema = "" if serving.policy else ", with the schema that the datastore had at the adoption"
+    return _ConditionValue(True, "Serving", f"{serving.label} serves{schema}.")
 
 
 def _outage(status: ServiceStatus, observed: ObservedState) -> str:

@@ -49,7 +49,9 @@ class ManagedService:
         self.degraded_since: dict[str, float] = {}
         self.sources: list[SourceRef] = []
         self.requeue_delay = math.inf
-        self.status, self.first_seen = ServiceStatus(), datetime.now(UTC)
+        self.status = ServiceStatus()
+        # Since then this process has looked after the service, without a pause.
+        self._attended_since: datetime | None = None
         # Each is what some work last saw. The work is not done again while that stays the same.
         self.comparison_state: object = None
         self.renewal_state: object = None
@@ -60,6 +62,7 @@ class ManagedService:
         self.status = ServiceStatus.model_validate(data.get("status", {}))
         self.now, self.requeue_delay, self._began = datetime.now(UTC), math.inf, time.monotonic()
         self.sources, self._generation = references(self.spec), data["metadata"]["generation"]
+        self._attended_since = None if self.spec.paused else self._attended_since or self.now
 
     def stop(self) -> None:
         for task in (self.step, self.job_log, self.recovery, self.recheck, self.schema_recheck):
@@ -74,6 +77,10 @@ class ManagedService:
         if left > 0:
             self.requeue_after(left + 0.01)
         return left <= 0
+
+    def has_timed_out(self, since: datetime) -> bool:
+        """Pods are made and asked only while an operator runs, so `startTimeout` begins again after an absence."""
+        return self.has_passed(self.spec.rollout.start_timeout, max(since, self._attended_since or self.now))
 
     async def declared(self) -> str:
         cached = [self.context.sources[kind].get(self.namespace, name) for kind, name in references(self.spec)]

@@ -65,7 +65,7 @@ async def migrate(service: ManagedService) -> ServiceStatus:
     if await service.objects.find("Job", name) is None:
         if rollout.job:
             raise FailedError("MigrationFailed", f"Job {name} was deleted before it ended.")
-        if state_machine.lacks_baseline(status):
+        if state_machine.lacks_baseline(status, await is_upgrade(service)):
             return _record_baseline(service)
     revision = await service.revisions.revision(candidate)
     engine = datastore_engine(revision.engine)
@@ -108,6 +108,14 @@ def is_migrating(service: ManagedService) -> bool:
     return state.has_started and state.succeeded is None
 
 
+async def is_upgrade(service: ManagedService) -> bool:
+    """Tells whether the candidate runs another release of an engine with a datastore than the pods that serve."""
+    serving = service.status.serving
+    new = (await service.revisions.revision(state_machine.candidate_of(service.status))).release
+    old = (await service.revisions.revision(serving)).release if serving else None
+    return new is not None and (old is None or (old.id, old.migration) != (new.id, new.migration))
+
+
 def why_not_back(status: ServiceStatus, ref: RevisionRef, target: RevisionData, serving: RevisionData) -> str:
     """Says why the datastore forbids going back to `ref`, and what to do. It is empty if the datastore allows it."""
     if not target.revision.has_datastore:
@@ -127,7 +135,8 @@ def _record_baseline(service: ManagedService) -> ServiceStatus:
     status = service.status
     rollout = state_machine.rollout_of(status)
     # A service that is down must not block the release that mends it. That release is then held for a person.
-    is_last_try = service.has_passed(service.spec.rollout.start_timeout, rollout.since)
+    # A move is not kept waiting at all, since the old database may be gone for good.
+    is_last_try = state_machine.is_moving(status) or service.has_timed_out(rollout.since)
     key = ("baseline", rollout.started, is_last_try)
     digest = service.step.result(key, lambda: _store_answers(service, status, is_last_try))
     return state_machine.recorded(status, digest, service.now) if digest else status

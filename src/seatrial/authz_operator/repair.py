@@ -60,7 +60,8 @@ class Repair:
         if status.rollout:
             self._needed.add(("Job", status.rollout.job))
             refs += filter(None, [status.rollout.candidate, status.rollout.earlier])
-        if status.datastore_of(status.serving).baseline or status.rollout_phase is Phase.MIGRATING:
+        has_baseline = status.datastore.baseline or status.datastore_of(status.serving).baseline
+        if has_baseline or status.rollout_phase is Phase.MIGRATING:
             self._needed.add(("Secret", baseline_name(service.name)))
         service.revisions.keep_only(refs)
         secrets = {("Secret", name) for ref in refs for name in service.revisions.names(ref)}

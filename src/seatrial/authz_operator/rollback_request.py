@@ -48,6 +48,12 @@ def refusal_of(status: ServiceStatus) -> str:
     if status.rollout_phase in _BUSY:
         return f"The phase is {status.rollout_phase}, which cannot be interrupted. Try again when it has ended."
     # A revision with no policy is only the first step of an engine with a datastore.
+    if status.serving and status.serving.policy and status.previous and not status.previous.policy:
+        return (
+            "No earlier revision has a schema: the operator keeps no copy of one that it found in the datastore. To "
+            "return to that one, put it in spec.policy, from your own files or a backup. If that change is held, "
+            "accept it with `seatrial authz promote`."
+        )
     if not (status.serving and status.previous and status.previous.policy):
         return "No earlier revision is kept. Declare the revision that you want."
     return ""

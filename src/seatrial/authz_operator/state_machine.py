@@ -79,6 +79,9 @@ def inspected(status: ServiceStatus, is_moved: bool) -> ServiceStatus:
     if serving and previous and previous.datastore == serving.datastore:
         previous = previous.replace(datastore=left)
     datastore = (Datastore() if is_moved else known).as_found(inspection)
+    # Another address may lead to the same database, unless the program has found that in another state.
+    if inspection is None or inspection.migration in (known.migration, *known.attempted):
+        datastore = datastore.replace(baseline=status.datastore.baseline or known.baseline)
     return status.replace(serving=serving and serving.replace(datastore=left), previous=previous, datastore=datastore)
 
 
@@ -93,14 +96,21 @@ def checked(status: ServiceStatus, candidate: RevisionRef, migrations: Sequence[
     return enter(status, Phase.MIGRATING, now, candidate=candidate, migration=migrations[-1])
 
 
-def shares_datastore(status: ServiceStatus) -> bool:
-    """Tells whether clients are answered from the candidate's datastore."""
-    return status.serving.datastore is None if status.serving else status.adopted is not None
+def is_moving(status: ServiceStatus) -> bool:
+    """Tells whether the candidate has another address for its datastore than the serving revision."""
+    return bool(status.serving and status.serving.datastore)
 
 
-def lacks_baseline(status: ServiceStatus) -> bool:
+def lacks_baseline(status: ServiceStatus, is_upgrade: bool) -> bool:
     """One from an earlier try stays, since that try may have changed decisions already."""
-    return shares_datastore(status) and not status.datastore.baseline
+    # Only an inspection shows that what is migrated at another address is not the database that serves.
+    is_another = is_moving(status) and rollout_of(status).inspection is not None
+    return bool(status.serving or status.adopted) and is_upgrade and not (is_another or status.datastore.baseline)
+
+
+def uses_baseline(status: ServiceStatus, is_upgrade: bool) -> bool:
+    """New pods of the serving release, on the same datastore, have no part in a migration that was given up."""
+    return (is_upgrade or is_moving(status)) and not rollout_of(status).is_rollback
 
 
 def recorded(status: ServiceStatus, baseline: str, now: datetime) -> ServiceStatus:
@@ -137,15 +147,19 @@ def compared(
     return enter(status, Phase.HELD, now, comparison.reason, comparison.message, has_differed=has_differed)
 
 
-def switched(status: ServiceStatus, stored_schema: str, restarts: int, now: datetime) -> ServiceStatus:
+def switched(
+    status: ServiceStatus, stored_schema: str, restarts: int, now: datetime, is_upgrade: bool = False
+) -> ServiceStatus:
     candidate, old = candidate_of(status), status.serving
     serving, earlier = candidate.replace(stored_schema=stored_schema), status.previous
+    # The recorded answers have been compared now, or are those of another schema.
+    if uses_baseline(status, is_upgrade) or (old and old.policy != candidate.policy):
+        status = status.replace(datastore=status.datastore.replace(baseline=""))
+        serving = serving.replace(datastore=serving.datastore and serving.datastore.replace(baseline=""))
     if rollout_of(status).is_rollback:
         # What was left is nothing to go back to, so its pods end at once.
         return status.replace(serving=serving, previous=None, rollout=None)
     status = status.replace(serving=serving, previous=old)
-    if changes_decisions(old, candidate):
-        status = status.replace(datastore=status.datastore.replace(baseline=""))
     # With nothing to go back to, there is nothing to watch for.
     can_go_back = bool(old.policy or old.deployment != candidate.deployment) if old else status.adopted is not None
     return enter(status, Phase.WATCHING, now, restarts=restarts, earlier=earlier) if can_go_back else finish(status)

@@ -114,7 +114,7 @@ async def _start(service: ManagedService) -> ServiceStatus:
             problem += "; can the operator reach pods?"
     # With nothing to fall back on, giving up would only hide the pods that show what is wrong.
     has_fallback = service.status.serving or service.status.adopted
-    if has_fallback and (is_fatal or service.has_passed(service.spec.rollout.start_timeout, rollout.since)):
+    if has_fallback and (is_fatal or service.has_timed_out(rollout.since)):
         unconfirmed = f", so the migration {rollout.migration} is not confirmed" if rollout.migration else ""
         raise FailedError(reason, f"It gave no decision{unconfirmed}: {problem.rstrip('.')}.")
     return state_machine.wait(service.status, f"Waiting, since {problem.rstrip('.')}.")
@@ -153,7 +153,7 @@ async def _compare(service: ManagedService) -> ServiceStatus:
     if is_held and status.comparison and (is_schema or gate.is_final(status.comparison, promote)):
         service.step.cancel()
         return status
-    is_late = service.has_passed(service.spec.rollout.start_timeout, rollout.since)
+    is_late = service.has_timed_out(rollout.since)
     if not health.is_complete:
         if is_late and not is_held and (status.serving or status.adopted):
             raise FailedError("CandidateFailed", f"It stopped: {health.waiting}.")
@@ -221,8 +221,8 @@ async def _compare_with_serving(
 async def _compare_pods(
     service: ManagedService, comparison: CandidateComparison, baseline: RevisionClient
 ) -> ComparisonResult:
-    recorded = None
-    if digest := service.status.datastore.baseline:
+    recorded, digest = None, service.status.datastore.baseline
+    if digest and state_machine.uses_baseline(service.status, await migration.is_upgrade(service)):
         files = await service.revisions.read_baseline(digest)
         recorded = RecordedAnswers.read(files) if files else RecordedAnswers({}, is_missing=True)
     return await _twice_if_unanswered(lambda: replace(comparison, recorded=recorded).against(baseline))
@@ -257,7 +257,9 @@ async def _switch(service: ManagedService) -> ServiceStatus:
     else:
         await service.objects.ensure(wanted)
     stored = service.step.result(("switch", rollout.since), lambda: _take_effect(service, status.serving, candidate))
-    return status if stored is None else state_machine.switched(status, stored, health.restarts, service.now)
+    if stored is None:
+        return status
+    return state_machine.switched(status, stored, health.restarts, service.now, await migration.is_upgrade(service))
 
 
 def _awaits_pods_without_gate(service: ManagedService, candidate: RevisionRef, health: DeploymentHealth) -> bool:
@@ -265,10 +267,8 @@ def _awaits_pods_without_gate(service: ManagedService, candidate: RevisionRef, h
     deployment = service.objects.cached("Deployment", candidate.deployment)
     if not (deployment and traffic.is_replaced_at_once(deployment)) or health.failure:
         return False
-    # The replacement begins only when an operator runs.
-    since = max(state_machine.rollout_of(service.status).since, service.first_seen)
     is_done = health.is_complete and not health.is_gated
-    return not (is_done or service.has_passed(service.spec.rollout.start_timeout, since))
+    return not (is_done or service.has_timed_out(state_machine.rollout_of(service.status).since))
 
 
 async def _take_effect(service: ManagedService, old: RevisionRef | None, candidate: RevisionRef) -> str:

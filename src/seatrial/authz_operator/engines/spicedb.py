@@ -87,6 +87,10 @@ def next_step(inputs: UpgradeInput) -> UpgradeStep:
     if migrates and inputs.is_adopting:
         raise RefusedError("CannotAdopt", "The datastore is empty, so it is not the one that the Service's pods use.")
     states = migrations.states_between(settings.datastore, datastore.migration, release.migration) if migrates else ()
+    if states and inputs.serving and serving and not is_moved:
+        running = inputs.serving.revision
+        if _lacks_slots(running, settings.datastore, [*datastore.attempted, *states]):
+            return UpgradeStep(serving, _container(running)["image"], is_last=False)
     return UpgradeStep(release, _image(spec, graph, release), release == target, states, is_moved)
 
 
@@ -97,8 +101,7 @@ def pods_of(builder: PodBuilder, release: Release) -> "SpiceDbPods":
 def startup_objects(revision: ServiceRevision, datastore: Datastore, is_unconfirmed: bool) -> list[Json]:
     """A candidate tolerates nothing else after its migration, so that its readiness proves that it was applied."""
     assert revision.release
-    # A stored template may have fewer than today's.
-    slots = [one["name"] for one in _container(revision)["env"] if one["name"] in _ALLOWED_MIGRATIONS]
+    slots = _slots(revision)
     if is_unconfirmed:
         allowed = [revision.release.migration] if revision.release.is_phase else []
     else:
@@ -118,7 +121,7 @@ def why_not_back(target: ServiceRevision, serving: ServiceRevision, datastore: D
         cause = "it writes relationships in a form that later phases of the migration do not read"
     elif old.id == new.id or states == [old.migration]:
         return ""
-    elif not any(arg.startswith("--datastore-allowed-migrations") for arg in _container(target)["args"]):
+    elif not _allows_migrations(target):
         cause = f"a release before v1.39 starts only at its own migration, {old.migration}"
     elif states != [new.migration] and old.migration != new.migration:
         cause = f"it has never served on a datastore past {new.migration}"
@@ -228,6 +231,24 @@ def _image(spec: ServiceSpec, graph: update_graph.UpdateGraph, node: Release) ->
 def _container(revision: ServiceRevision) -> Json:
     container: Json = revision.template["spec"]["containers"][0]
     return container
+
+
+def _allows_migrations(revision: ServiceRevision) -> bool:
+    return any(arg.startswith("--datastore-allowed-migrations") for arg in _container(revision)["args"])
+
+
+def _slots(revision: ServiceRevision) -> list[str]:
+    """A stored template may have fewer than today's."""
+    return [one["name"] for one in _container(revision)["env"] if one["name"] in _ALLOWED_MIGRATIONS]
+
+
+def _lacks_slots(serving: ServiceRevision, datastore: str, states: list[str]) -> bool:
+    """Tells whether its pods could not restart in all of `states`, while pods made today could."""
+    slots = len(_slots(serving))
+    if slots == len(_ALLOWED_MIGRATIONS) or not _allows_migrations(serving):
+        return False
+    # One slot holds the state before the Job. The way to an unknown migration may have any number of steps.
+    return len(set(states)) >= slots or states[-1] not in migrations.MIGRATIONS[datastore]
 
 
 def _has_other_tables(inputs: UpgradeInput) -> bool:
