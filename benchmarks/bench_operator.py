@@ -85,7 +85,8 @@ def show_held_change(targets, folder):
         tenant.reaches("Serving")
         tenant.change(version="1.17.0")
         tenant.reaches("Held")
-        time.sleep(5)
+        # The garbage collector looks for new kinds every 30 s, and then reads their objects once.
+        time.sleep(35)
         before = costs(tenant)
         time.sleep(IDLE_SECONDS)
         decisions, calls = (now - then for now, then in zip(costs(tenant), before, strict=True))
