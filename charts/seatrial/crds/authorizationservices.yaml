@@ -40,6 +40,7 @@ spec:
                     - opa
                     - cerbos
                     - spicedb
+                    - openfga
                   type: string
                   x-kubernetes-validations:
                     - message: "cannot be changed; make another AuthorizationService"
@@ -90,7 +91,7 @@ spec:
                   x-kubernetes-validations:
                     - message: "give one of configMap, secret and bundle"
                       rule: "[has(self.configMap), has(self.secret), has(self.bundle)].exists_one(given, given)"
-                  description: "Rego and data, Cerbos's policies, or SpiceDB's schema."
+                  description: "Rego and data, Cerbos's policies, SpiceDB's schema, or OpenFGA's model."
                 decisions:
                   properties:
                     configMap:
@@ -228,6 +229,185 @@ spec:
                       description: "Replaces the default, which meets the restricted Pod Security level as user 65532."
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    volumes:
+                      description: "Further volumes, also of a migration's Job."
+                      items:
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                            type: string
+                          mountPath:
+                            type: string
+                            description: "Where the engine's container has it. It is short for an entry of pod.volumeMounts."
+                          configMap:
+                            properties:
+                              name:
+                                maxLength: 253
+                                pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                                type: string
+                              items:
+                                items:
+                                  properties:
+                                    key:
+                                      type: string
+                                    path:
+                                      type: string
+                                  required:
+                                    - key
+                                    - path
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              optional:
+                                type: boolean
+                            required:
+                              - name
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          secret:
+                            properties:
+                              secretName:
+                                maxLength: 253
+                                pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                                type: string
+                              items:
+                                items:
+                                  properties:
+                                    key:
+                                      type: string
+                                    path:
+                                      type: string
+                                  required:
+                                    - key
+                                    - path
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              optional:
+                                type: boolean
+                            required:
+                              - secretName
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        required:
+                          - name
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    volumeMounts:
+                      description: "Further mounts of the engine's container."
+                      items:
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                            type: string
+                          mountPath:
+                            type: string
+                        required:
+                          - name
+                          - mountPath
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    sidecars:
+                      description: "Containers that start before the engine and end after it, also in a migration's Job."
+                      items:
+                        properties:
+                          name:
+                            maxLength: 253
+                            pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                            type: string
+                          image:
+                            type: string
+                          ports:
+                            items:
+                              properties:
+                                containerPort:
+                                  maximum: 65535
+                                  minimum: 1
+                                  type: integer
+                                name:
+                                  type: string
+                              required:
+                                - containerPort
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          volumeMounts:
+                            items:
+                              properties:
+                                name:
+                                  maxLength: 253
+                                  pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                                  type: string
+                                mountPath:
+                                  type: string
+                              required:
+                                - name
+                                - mountPath
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                        required:
+                          - name
+                          - image
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    ports:
+                      description: "Further ports of the engine's container."
+                      items:
+                        properties:
+                          containerPort:
+                            maximum: 65535
+                            minimum: 1
+                            type: integer
+                          name:
+                            type: string
+                        required:
+                          - containerPort
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                  type: object
+                service:
+                  properties:
+                    type:
+                      enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                      type: string
+                      description: "Default: ClusterIP, or the type of an adopted Service."
+                    ports:
+                      description: "Further ports, beside the engine's."
+                      items:
+                        properties:
+                          name:
+                            description: A port with the name or the number of one that the Service has anyway replaces it.
+                            maxLength: 253
+                            pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                            type: string
+                          port:
+                            maximum: 65535
+                            minimum: 1
+                            type: integer
+                          targetPort:
+                            description: "Default: where the port that it replaces leads, or else the same number."
+                            x-kubernetes-int-or-string: true
+                        required:
+                          - name
+                          - port
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    annotations:
+                      description: Such as those that keep a load balancer internal.
+                      type: object
+                      additionalProperties:
+                        type: string
                   type: object
                 rollout:
                   properties:
@@ -254,6 +434,32 @@ spec:
                   type: object
                 spicedb:
                   properties:
+                    secret:
+                      description: A Secret with datastore_uri and preshared_key.
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                      type: string
+                    migration:
+                      properties:
+                        secret:
+                          maxLength: 253
+                          pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                          type: string
+                          description: "A Secret whose datastore_uri only the Job gets. Default: the pods' own."
+                        serviceAccountAnnotations:
+                          description: "For the ServiceAccount NAME-migration, which exists only while a migration runs."
+                          type: object
+                          additionalProperties:
+                            type: string
+                        flags:
+                          items:
+                            type: string
+                          type: array
+                      type: object
+                    scratchLimit:
+                      description: "The most relationships to copy into memory when a schema is tried. Default: 1000000"
+                      minimum: 1
+                      type: integer
                     datastore:
                       enum:
                         - postgres
@@ -264,11 +470,6 @@ spec:
                       x-kubernetes-validations:
                         - message: "cannot be changed; make another AuthorizationService"
                           rule: self == oldSelf
-                    secret:
-                      description: A Secret with datastore_uri and preshared_key.
-                      maxLength: 253
-                      pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
-                      type: string
                     updateGraph:
                       properties:
                         configMap:
@@ -310,6 +511,18 @@ spec:
                     dispatch:
                       type: boolean
                       description: "Whether the pods of a revision share work, which they do without TLS. Default: true, unless tls is set."
+                  required:
+                    - secret
+                    - datastore
+                    - updateGraph
+                  type: object
+                openfga:
+                  properties:
+                    secret:
+                      description: A Secret with datastore_uri and preshared_key.
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+                      type: string
                     migration:
                       properties:
                         secret:
@@ -328,13 +541,30 @@ spec:
                           type: array
                       type: object
                     scratchLimit:
-                      description: "The most relationships to copy into memory when a schema is tried. Default: 1000000"
+                      description: "The most tuples to copy into memory for a new model. Only those that the requests reach count. Default: 20000"
                       minimum: 1
                       type: integer
+                    datastore:
+                      enum:
+                        - postgres
+                        - mysql
+                      type: string
+                      x-kubernetes-validations:
+                        - message: "cannot be changed; make another AuthorizationService"
+                          rule: self == oldSelf
+                    store:
+                      description: The name or id of the store that gets the model. A store that has this name is created if there is none.
+                      maxLength: 64
+                      minLength: 3
+                      pattern: "^[A-Za-z0-9 ./^_&@-]+$"
+                      type: string
+                      x-kubernetes-validations:
+                        - message: "cannot be changed; make another AuthorizationService"
+                          rule: self == oldSelf
                   required:
-                    - datastore
                     - secret
-                    - updateGraph
+                    - datastore
+                    - store
                   type: object
               required:
                 - engine
@@ -345,6 +575,8 @@ spec:
               x-kubernetes-validations:
                 - message: "the engine spicedb, and no other, needs spec.spicedb"
                   rule: "(self.engine == 'spicedb') == has(self.spicedb)"
+                - message: "the engine openfga, and no other, needs spec.openfga"
+                  rule: "(self.engine == 'openfga') == has(self.openfga)"
             status:
               properties:
                 format:
@@ -414,6 +646,31 @@ spec:
                     problem:
                       description: Why its decisions or its schema could not be confirmed.
                       type: string
+                    datastore:
+                      properties:
+                        migration:
+                          description: The last one that a pod has confirmed.
+                          type: string
+                        attempted:
+                          description: Later ones that may have been applied.
+                          items:
+                            type: string
+                          type: array
+                        baseline:
+                          description: "The digest of the answers from before a migration, until new pods have been compared with them."
+                          type: string
+                      type: object
+                      description: "The state of its datastore, once a later revision names another."
+                    service:
+                      description: "The type, the ports and the annotations of the Service, where they are not the default."
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    tlsSecret:
+                      description: The Secret that its certificate came from.
+                      type: string
+                    renewal:
+                      description: "The digest of its files with a renewed certificate, if its pods use those."
+                      type: string
                   required:
                     - revision
                     - deployment
@@ -452,6 +709,31 @@ spec:
                       type: string
                     problem:
                       description: Why its decisions or its schema could not be confirmed.
+                      type: string
+                    datastore:
+                      properties:
+                        migration:
+                          description: The last one that a pod has confirmed.
+                          type: string
+                        attempted:
+                          description: Later ones that may have been applied.
+                          items:
+                            type: string
+                          type: array
+                        baseline:
+                          description: "The digest of the answers from before a migration, until new pods have been compared with them."
+                          type: string
+                      type: object
+                      description: "The state of its datastore, once a later revision names another."
+                    service:
+                      description: "The type, the ports and the annotations of the Service, where they are not the default."
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    tlsSecret:
+                      description: The Secret that its certificate came from.
+                      type: string
+                    renewal:
+                      description: "The digest of its files with a renewed certificate, if its pods use those."
                       type: string
                   required:
                     - revision
@@ -519,6 +801,31 @@ spec:
                         problem:
                           description: Why its decisions or its schema could not be confirmed.
                           type: string
+                        datastore:
+                          properties:
+                            migration:
+                              description: The last one that a pod has confirmed.
+                              type: string
+                            attempted:
+                              description: Later ones that may have been applied.
+                              items:
+                                type: string
+                              type: array
+                            baseline:
+                              description: "The digest of the answers from before a migration, until new pods have been compared with them."
+                              type: string
+                          type: object
+                          description: "The state of its datastore, once a later revision names another."
+                        service:
+                          description: "The type, the ports and the annotations of the Service, where they are not the default."
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        tlsSecret:
+                          description: The Secret that its certificate came from.
+                          type: string
+                        renewal:
+                          description: "The digest of its files with a renewed certificate, if its pods use those."
+                          type: string
                       required:
                         - revision
                         - deployment
@@ -534,12 +841,90 @@ spec:
                     migration:
                       type: string
                     job:
-                      description: "The migration's Job, once it has been made."
+                      description: "The Job that inspects or migrates the datastore, once it has been made."
                       type: string
+                    inspection:
+                      properties:
+                        migration:
+                          description: The one that the datastore is at. There is none if it is empty.
+                          type: string
+                        head:
+                          description: The one that the release needs.
+                          type: string
+                      type: object
+                      description: "What the engine's program said about the datastore."
                     restarts:
                       type: integer
                     hasDiffered:
                       type: boolean
+                    isRollback:
+                      description: "The candidate is the previous revision, and is not compared."
+                      type: boolean
+                    earlier:
+                      properties:
+                        revision:
+                          description: "The digest of the revision's copy."
+                          type: string
+                        deployment:
+                          type: string
+                        version:
+                          type: string
+                        configuration:
+                          type: string
+                        policy:
+                          type: string
+                        requests:
+                          type: string
+                        credentials:
+                          type: string
+                        declared:
+                          description: The digest of the spec and the sources that it fulfils. A step on the way there has none.
+                          type: string
+                        decisions:
+                          description: "A fingerprint of its answers to its own requests, as last asked."
+                          type: string
+                        storedSchema:
+                          type: string
+                        admitted:
+                          description: How it passed the gate.
+                          type: string
+                        problem:
+                          description: Why its decisions or its schema could not be confirmed.
+                          type: string
+                        datastore:
+                          properties:
+                            migration:
+                              description: The last one that a pod has confirmed.
+                              type: string
+                            attempted:
+                              description: Later ones that may have been applied.
+                              items:
+                                type: string
+                              type: array
+                            baseline:
+                              description: "The digest of the answers from before a migration, until new pods have been compared with them."
+                              type: string
+                          type: object
+                          description: "The state of its datastore, once a later revision names another."
+                        service:
+                          description: "The type, the ports and the annotations of the Service, where they are not the default."
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        tlsSecret:
+                          description: The Secret that its certificate came from.
+                          type: string
+                        renewal:
+                          description: "The digest of its files with a renewed certificate, if its pods use those."
+                          type: string
+                      required:
+                        - revision
+                        - deployment
+                        - version
+                        - configuration
+                        - policy
+                        - requests
+                      type: object
+                      description: What was the previous revision until the switch.
                   required:
                     - phase
                     - since
@@ -582,6 +967,24 @@ spec:
                           - message
                         type: object
                       type: array
+                    unreached:
+                      description: Changed rules that no request reaches. They hold no rollout.
+                      items:
+                        properties:
+                          rule:
+                            type: string
+                          source:
+                            type: string
+                          request:
+                            type: string
+                          message:
+                            type: string
+                        required:
+                          - rule
+                          - source
+                          - message
+                        type: object
+                      type: array
                   required:
                     - reason
                     - message
@@ -596,6 +999,9 @@ spec:
                       items:
                         type: string
                       type: array
+                    baseline:
+                      description: "The digest of the answers from before a migration, until new pods have been compared with them."
+                      type: string
                   type: object
                 adopted:
                   properties:
@@ -607,6 +1013,94 @@ spec:
                       type: integer
                   required:
                     - spec
+                  type: object
+                rollbackRequest:
+                  properties:
+                    request:
+                      description: The last value of the annotation seatrial.dev/rollback that was answered.
+                      type: string
+                    refusal:
+                      type: string
+                  required:
+                    - request
+                  type: object
+                rolledBack:
+                  properties:
+                    left:
+                      properties:
+                        revision:
+                          description: "The digest of the revision's copy."
+                          type: string
+                        deployment:
+                          type: string
+                        version:
+                          type: string
+                        configuration:
+                          type: string
+                        policy:
+                          type: string
+                        requests:
+                          type: string
+                        credentials:
+                          type: string
+                        declared:
+                          description: The digest of the spec and the sources that it fulfils. A step on the way there has none.
+                          type: string
+                        decisions:
+                          description: "A fingerprint of its answers to its own requests, as last asked."
+                          type: string
+                        storedSchema:
+                          type: string
+                        admitted:
+                          description: How it passed the gate.
+                          type: string
+                        problem:
+                          description: Why its decisions or its schema could not be confirmed.
+                          type: string
+                        datastore:
+                          properties:
+                            migration:
+                              description: The last one that a pod has confirmed.
+                              type: string
+                            attempted:
+                              description: Later ones that may have been applied.
+                              items:
+                                type: string
+                              type: array
+                            baseline:
+                              description: "The digest of the answers from before a migration, until new pods have been compared with them."
+                              type: string
+                          type: object
+                          description: "The state of its datastore, once a later revision names another."
+                        service:
+                          description: "The type, the ports and the annotations of the Service, where they are not the default."
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        tlsSecret:
+                          description: The Secret that its certificate came from.
+                          type: string
+                        renewal:
+                          description: "The digest of its files with a renewed certificate, if its pods use those."
+                          type: string
+                      required:
+                        - revision
+                        - deployment
+                        - version
+                        - configuration
+                        - policy
+                        - requests
+                      type: object
+                      description: The revision that is not rolled out again.
+                    declared:
+                      type: string
+                    lasting:
+                      description: "The digest of its spec and its sources, but for the requests and the certificate."
+                      type: string
+                    retry:
+                      type: string
+                  required:
+                    - left
+                    - declared
                   type: object
                 drift:
                   description: The latest repairs.
