@@ -217,3 +217,24 @@ def test_another_set_of_derived_roles_changes_a_rule_and_no_spelling_hides_one()
     for camel, snake in (("apiVersion", "api_version"), ("derivedRoles", "derived_roles")):
         with pytest.raises(SeatrialError, match=f"p.yaml:1: the key {snake}"):
             rules(policy.replace(camel, snake))
+
+
+def test_each_schema_and_each_replaced_denial_needs_its_own_request(tmp_path):
+    policy = """resourcePolicy:
+  resource: doc
+  version: default
+  schemas: {resourceSchema: {ref: "cerbos:///doc.json"}, principalSchema: {ref: "cerbos:///person.json"}}
+  rules:
+    - {actions: [view], effect: EFFECT_ALLOW, roles: [user]}
+    - {actions: [view], effect: EFFECT_DENY, roles: [user], condition: {match: {expr: has(R.attr.%s)}}}
+"""
+    for side, field, schema in (("old", "secret", '{"required": ["a"]}'), ("new", "draft", "{}")):
+        schemas = {"_schemas/doc.json": schema, "_schemas/person.json": schema}
+        write(tmp_path / side, schemas | {"doc.yaml": HEAD + policy % field})
+    caller = {"principal": {"id": "p", "roles": ["user"], "attr": {"a": 1}}, "action": "view"}
+    asked = [({"a": 1}, True), ({"b": 1}, True), ({"a": 1, "draft": 1}, False)]
+    requests = (caller | {"resource": {"kind": "doc", "id": "d", "attr": attr}, "expect": to} for attr, to in asked)
+    write(tmp_path / "new", {"requests.jsonl": lines(*requests)})
+    assert places(cerbos_check(tmp_path)) == [
+        ("policy-rule-unreached", place) for place in ("old/doc.yaml:8", "new/_schemas/person.json:1")
+    ]

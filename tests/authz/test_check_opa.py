@@ -281,3 +281,39 @@ def test_the_engines_end_when_seatrial_is_killed(tmp_path):
         pids = eventually(lambda: len(found := engines()) == 2 and found, "both engines")
         process.send_signal(signal.SIGKILL)
     eventually(lambda: not any(map(is_running, pids)), "the engines' end")
+
+
+def test_what_is_not_read_and_a_denial_that_another_replaces_are_unverified(tmp_path):
+    def git(command):
+        identity = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
+        subprocess.run(["git", *identity, *command.split()], cwd=tmp_path, check=True)
+
+    def save(files, packed, commit):
+        write(tmp_path / "policy", files)
+        for name, text in (("changed", packed), ("repacked", "package same")):
+            write(tmp_path / name, {"a.rego": text})
+            os.utime(tmp_path / name / "a.rego", (int(commit), int(commit)))
+            shutil.make_archive(tmp_path / "policy" / name, "gztar", tmp_path / name)
+        git("add --force policy")
+        for name, digit in (("moved", commit), ("pinned", "9")):
+            git(f"update-index --add --cacheinfo 160000,{digit * 40},policy/{name}")
+
+    policy = """package p
+allow if input.user in data.admins
+deny contains "late" if input.hour > %d
+deny contains "role" if input.role == "%s"
+"""
+    hidden = {".admins.json": '{"admins": []}', ".github/ci.yaml": "a: 1", ".lint.yaml": "rules: 1"}
+    git("init -q -b main")
+    save(hidden | {"p.rego": policy % (18, "intern")}, "package a", "1")
+    git("commit -qm policy")
+    hidden = {".admins.json": '{"admins": ["eve"]}', ".github/ci.yaml": "a: 2", ".lint.yaml": "rules: 2"}
+    save(hidden | {"p.rego": policy % (17, "guest"), "node_modules/x.rego": "package p"}, "package b", "2")
+    asked = [({}, []), ({"hour": 18}, ["late"]), ({"role": "guest"}, ["role"])]
+    requests = lines(*({"path": "p/deny", "input": given, "expect": expect} for given, expect in asked))
+    result = opa_check(tmp_path, "--baseline=git:main:policy", "--candidate=policy", "--requests=-", stdin=requests)
+    unread = (".admins.json", "changed.tar.gz", "moved", "node_modules/x.rego")
+    assert sorted(places(result)) == [
+        *(("comparison-incomplete", f"policy/{path}:1") for path in unread),
+        ("policy-rule-unreached", "git:main:policy/p.rego:4"),
+    ]

@@ -102,3 +102,34 @@ def test_what_spicedb_refuses_is_an_error_with_its_place(tmp_path, schema, relat
 def test_which_operands_of_a_permission_change(old, new, added, removed):
     rules = (schema_rules({"s.zed": f"definition t {{ permission p = {text}\n}}".encode()}) for text in (old, new))
     assert [[rule.part for rule in found] for found in changed_rules(*rules)] == [added, removed]
+
+
+def test_each_subject_type_of_a_relation_is_a_part():
+    texts = (f"definition t {{ relation r: {kinds} }}" for kinds in ("a | b#c", "b#c | a:* with d | a"))
+    added, removed = changed_rules(*(schema_rules({"s.zed": text.encode()}) for text in texts))
+    assert ([rule.part for rule in added], removed) == (["", "[a:* with d]"], [])
+
+
+@real_spicedb.needs_spicedb
+def test_a_new_subject_type_needs_a_check_through_a_relationship_of_that_type(tmp_path):
+    old = OLD.replace("reader - banned", "reader + writer + folder->view")
+    new = old.replace("writer: user", "writer: user | user:* | folder#reader | user with weekday")
+    new = new.replace("folder: folder", "folder: folder | document").replace(
+        "user | user with", "user:* | user | user with"
+    )
+    used = ["sub#folder@document:plan", "sub#writer@folder:team#reader", "open#reader@user:*"]
+    used += ['sub#writer@user:temp[weekday:{"day": 1}]', "unasked#writer@user:*"]
+    checks = ["sub#view@user:member", "sub#edit@user:colleague", "sub#edit@user:temp", "open#view@user:anybody"]
+    tests = TESTS % ("", "edit@user:author")
+    more = TESTS % (
+        "\n  ".join(f"document:{one}" for one in used),
+        "\n    - document:".join(["edit@user:author", *checks]),
+    )
+    write(tmp_path / "old", {"schema.zed": old, "tests/plan.yaml": tests})
+    write(tmp_path / "new", {"schema.zed": new, "tests/plan.yaml": more, ".next.zed": OLD, ".copy.zed": new})
+    result = spicedb_check(tmp_path)
+    assert places(result) == [
+        ("comparison-incomplete", "new/.next.zed:1"),
+        ("policy-rule-unreached", "new/schema.zed:9"),
+    ]
+    assert result.json()["findings"][1]["parts"] == ["[user:*]"]

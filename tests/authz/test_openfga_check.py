@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from tests.support.authz import example, found, lines
+from tests.support.authz import example, found, lines, places
 from tests.support.command import seatrial
-from tests.support.openfga import NEW, OLD, openfga, tuple_of
+from tests.support.openfga import NEW, OLD, model_of, openfga, tuple_of
 
 pytestmark = pytest.mark.long
 
@@ -37,6 +37,25 @@ def test_a_wider_model_passes_only_with_its_test(check):
     assert (result.returncode, found(result)) == (1, [("access-widened", 1), ("access-widened", 17)])
     tested = check({}, wider | {"documents.fga.yaml": TESTS.replace(", user:stranger]", "]").replace("false", "true")})
     assert (tested.returncode, found(tested), len(tested.json()["intended"])) == (0, [], 1)
+
+
+def test_a_model_beside_the_one_that_runs_does_not_change_in_silence(check, tmp_path):
+    def others(text):
+        return {
+            "model.json": json.dumps(model_of(text)),
+            "inline.fga.yaml": json.dumps({"model": text}),
+            ".b.fga": text,
+        }
+
+    wider, stale = MODEL.replace(" but not banned", ""), MODEL + "type old\n"
+    old = others(MODEL) | {"stale.json": json.dumps(model_of(stale)), "copy.json": json.dumps(model_of(stale))}
+    new = others(wider) | {
+        "moved.json": json.dumps(model_of(stale), indent=1),
+        "copy.json": json.dumps(model_of(MODEL)),
+    }
+    assert places(check(old, new)) == [
+        ("comparison-incomplete", f"{tmp_path}/new/{name}:1") for name in sorted(others(wider))
+    ]
 
 
 def test_what_no_chain_of_tuples_leads_through_is_unreached(check):

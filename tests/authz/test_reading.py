@@ -2,15 +2,16 @@
 
 import gzip
 import json
+import subprocess
 
 import pytest
 
-from seatrial.authz import cerbos, opa, spicedb
+from seatrial.authz import cerbos, opa, openfga, spicedb
 from seatrial.authz.decisions import ABSENT, DecisionRequest
 from seatrial.authz.engine import read_all
 from seatrial.authz.request_files import in_memory, on_disk
 from seatrial.model.errors import InputError
-from tests.support.authz import lines
+from tests.support.authz import lines, write
 
 REQUESTS = [{"path": "authz/allow", "input": {"user": "é"}}, {"path": "authz/allow", "input": {"n": 2**70}}]
 CLEAN = lines(*REQUESTS)
@@ -66,6 +67,24 @@ def test_bad_input_names_its_place_and_its_cause(engine, content, message):
 def test_json_lines_are_streamed(tmp_path):
     (tmp_path / "r.jsonl").write_text(CLEAN + "not JSON")
     assert next(read_all(opa, on_disk([str(tmp_path)]))).body == REQUESTS[0]
+
+
+def test_a_link_or_a_tuple_file_leads_only_into_the_given_folders_or_to_what_git_tracks(tmp_path):
+    def read(path, *policies):
+        return list(read_all(openfga, on_disk([str(tmp_path / path)], [tmp_path / one for one in policies])))
+
+    write(tmp_path, {"private.yaml": "[]", "policy/tuples.yaml": "[]", "linked/a.md": ""})
+    write(tmp_path, {"policy/tests/a.fga.yaml": "tuple_file: ../tuples.yaml"})
+    write(tmp_path, {"climbing/a.fga.yaml": "tuple_file: ../private.yaml"})
+    (tmp_path / "linked/a.yaml").symlink_to("../private.yaml")
+    (tmp_path / "named.yaml").symlink_to("private.yaml")
+    assert read("policy") == read("policy/tests", "policy") == read("named.yaml") == []
+    for command in ("init -q", "add policy named.yaml"):
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
+    assert read("policy/tests/a.fga.yaml") == []
+    for path in ("linked", "climbing", "climbing/a.fga.yaml", "named.yaml"):
+        with pytest.raises(InputError, match="to what git does not track"):
+            read(path)
 
 
 def test_rego_tests_give_their_literal_requests_and_count_the_rest():

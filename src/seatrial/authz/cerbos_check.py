@@ -10,10 +10,10 @@ from typing import Any
 
 from seatrial.authz import cerbos
 from seatrial.authz.cerbos_rules import MarkedService, marked
-from seatrial.authz.compare import requests_of_both
+from seatrial.authz.compare import ask_all, requests_of_both
 from seatrial.authz.coverage import RunningPolicy
 from seatrial.authz.decisions import DecisionRequest, RequestEntry, exact_json
-from seatrial.authz.engine import Endpoint
+from seatrial.authz.engine import DecisionService, Endpoint
 from seatrial.authz.launch import POLICY, TIMEOUT, EngineLaunch, StartedEngines, answers_at, changed_files, together
 from seatrial.authz.policy_source import is_request_log
 from seatrial.authz.report import finding_about
@@ -48,7 +48,7 @@ async def start(
     async with contextlib.AsyncExitStack() as stack:
         old, new = await together(*(_policy(launch, is_changed, stack) for launch in (baseline, candidate)))
         entries = itertools.chain(requests_of_both(_tests(baseline), _tests(candidate)), _read(requests))
-        schemas = functools.partial(_unreached_schemas, _changed_schemas(baseline, candidate), old, new)
+        schemas = functools.partial(_unreached_schemas, baseline, candidate, old, new)
         yield StartedEngines(old, new, entries, list(_failed_tests(candidate, tested)), unreached_data=schemas)
 
 
@@ -57,7 +57,7 @@ def _changed_schemas(baseline: EngineLaunch, candidate: EngineLaunch) -> list[st
     old, new = baseline.source.files, candidate.source.files
     changed = changed_files(baseline.source, candidate.source, lambda path: path.startswith("_schemas/"))
     return [
-        candidate.source.shown(path)
+        path
         for path in changed
         if _IGNORES_SCHEMAS not in candidate.flags
         and path in old.keys() & new.keys()
@@ -76,21 +76,39 @@ def _constraints(schema: bytes) -> bytes:
 
 
 async def _unreached_schemas(
-    files: list[str], old: RunningPolicy, new: RunningPolicy, requests: Sequence[DecisionRequest]
+    baseline: EngineLaunch,
+    candidate: EngineLaunch,
+    old: RunningPolicy,
+    new: RunningPolicy,
+    requests: Sequence[DecisionRequest],
 ) -> list[Finding]:
-    for batch in cerbos.batches(requests if files else []):
-        before, after = [
-            [as_dict(answer.detail).get("validationErrors") for answer in await side.service.ask(batch)]
-            for side in (old, new)
-        ]
-        if before != after:
-            return []
-    message = "The schema is changed, and it refuses the same requests as before."
-    fix = "Add a test or a request that only one version of the schema refuses."
-    return [
-        finding_about("The schema", POLICY_RULE_UNREACHED, message, fix, location=Location(file), variant="schema")
-        for file in files
-    ]
+    """A validation error does not name its schema. So each schema is taken back in turn, on a server of its own."""
+    if not (paths := _changed_schemas(baseline, candidate)):
+        return []
+    before, after = [await _validation_errors(side.service, requests) for side in (old, new)]
+    differing = [request for request in requests if before[request.key] != after[request.key]]
+    # An old schema may refer to one that is gone.
+    schemas = {path: content for path, content in baseline.source.files.items() if path.startswith("_schemas/")}
+    findings = []
+    for number, path in enumerate(paths):
+        if differing:
+            candidate.write(f"schema{number}", {**schemas, **candidate.source.files, path: schemas[path]})
+            async with contextlib.AsyncExitStack() as stack:
+                errors = await _validation_errors(await _serve(candidate, f"schema{number}", stack), differing)
+            if any(found != after[key] for key, found in errors.items()):
+                continue
+        message = "The schema is changed, and it refuses the same requests as before."
+        fix = "Add a test or a request that only one version of the schema refuses."
+        location = Location(candidate.source.shown(path))
+        findings.append(
+            finding_about("The schema", POLICY_RULE_UNREACHED, message, fix, location=location, variant="schema")
+        )
+    return findings
+
+
+async def _validation_errors(service: DecisionService, requests: Sequence[DecisionRequest]) -> dict[bytes, Any]:
+    answered = await ask_all(cerbos, service, requests, cerbos.CONCURRENCY)
+    return {request.key: as_dict(answer.detail).get("validationErrors") for request, answer in answered}
 
 
 def _tests(launch: EngineLaunch) -> Iterator[RequestEntry]:
@@ -197,6 +215,7 @@ async def _serve(launch: EngineLaunch, folder: str, stack: contextlib.AsyncExitS
     (launch.folder / f"{folder}.yaml").write_bytes(exact_json(config))
     arguments = ["server", "--log-level=error", *launch.flags, f"--config={folder}.yaml"]
     process = launch.start(arguments, "unix", _ENVIRONMENT)
+    stack.callback(process.kill)
     socket = stack.enter_context(short_socket_path(launch.folder / f"{folder}.http"))
     client = await stack.enter_async_context(cerbos.connect(Endpoint("localhost", timeout=TIMEOUT, socket=socket)))
     await launch.wait(process, lambda: answers_at(client, "/_cerbos/health"))

@@ -14,8 +14,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from seatrial.authz.cerbos import ALLOW, CerbosClient
-from seatrial.authz.coverage import PolicyRule, RunningPolicy
+from seatrial.authz.cerbos import ALLOW, DENY, CerbosClient
+from seatrial.authz.coverage import PolicyRule, RuleTerms, RunningPolicy
 from seatrial.authz.decisions import DecisionRequest, DecisionResult, exact_json
 from seatrial.authz.http import CallError
 from seatrial.model.document import Document, Json, Location, as_dict
@@ -162,7 +162,8 @@ class _PolicyReader:
     def _part(self, name: str, part: str, rule: Json, path: FieldPath, role_set: str = "") -> _Part:
         effect = rule.get("effect", "")
         meaning = exact_json([effect, role_set, self._resolved([rule.get("condition"), rule.get("output")])])
-        found = PolicyRule(name, meaning, self._location(path), part)
+        terms = _terms(str(self._resolved(rule.get("condition")))) if effect == DENY else None
+        found = PolicyRule(name, meaning, self._location(path), part, terms)
         return _Part(found, self._kind, self._policy, effect=effect, is_conditional="condition" in rule)
 
     def _location(self, path: FieldPath) -> Location:
@@ -180,6 +181,11 @@ class _PolicyReader:
                     used[f"{space}.{name}"] = _words(definition) if space == "V" else definition
                     pending.append(used[f"{space}.{name}"])
         return [words, used]
+
+
+def _terms(words: str) -> RuleTerms:
+    fields = re.findall(r"\b(?:[RPG]|request)(?: \. \w+)+", words)
+    return RuleTerms(frozenset(fields), frozenset(re.findall(r'"[^"]*"', words)))
 
 
 def _words(value: Any) -> Any:

@@ -12,10 +12,11 @@ from seatrial.authz.launch import EngineLaunch, StartedEngines, find_program, lo
 from seatrial.authz.policy_source import read_policy
 from seatrial.authz.report import report
 from seatrial.authz.request_files import on_disk
+from seatrial.authz.unread import unread_in_git
 from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import CheckCount, Report
 from seatrial.model.progress import Progress
-from seatrial.model.source import ManifestSource
+from seatrial.model.source import ManifestSource, SourceForm
 from seatrial.programs.group import ProcessGroup
 from seatrial.programs.scratch import private_folder
 from seatrial.programs.untrusted import can_confine
@@ -47,7 +48,9 @@ async def check_policies(
             "a policy can be kept from the network and from your files only on Linux with Landlock; run this there, "
             "or start both engines yourself and use `seatrial authz compare`"
         )
-    local, sides, requests = local_engine(name), (baseline, candidate), on_disk(options.request_paths)
+    local, sides = local_engine(name), (baseline, candidate)
+    paths = [Path(side.source.target) for side in sides if side.source.form is SourceForm.PATH]
+    requests = on_disk(options.request_paths, [path for path in paths if path.is_dir()])
     sources = [read_policy(side.source, local.is_input, options.ignored) for side in sides]
     for source in sources:
         if not any(map(local.is_input, source.files)):
@@ -65,6 +68,7 @@ async def check_policies(
     result.title = f"{_change(old.source.name, new.source.name)}, on {name} {_change(*versions)}".strip()
     for key, source, version in zip(("baseline", "candidate"), sources, versions, strict=True):
         result.extra[key] = {"source": source.name, "version": version}
+    result.findings += unread_in_git(*sources)
     result.coverage.not_checked += started.not_checked
     return result
 

@@ -33,6 +33,21 @@ class RunningPolicy(NamedTuple):
     other: Any = None
 
 
+class RuleTerms(NamedTuple):
+    """What a rule's conditions mention. That tells an edit of the rule from another rule of the same name."""
+
+    fields: frozenset[Hashable]
+    texts: frozenset[str]
+
+    def is_edited_into(self, new: "RuleTerms | None") -> bool:
+        """An edit changes a number or an operator, adds a text, or drops a condition."""
+        if new is None:
+            return False
+        if new.fields == self.fields:
+            return new.texts >= self.texts
+        return bool(new.fields) and new.fields < self.fields and new.texts <= self.texts
+
+
 class PolicyRule(NamedTuple):
     name: str
     # It is equal where two rules decide alike, however they are laid out and wherever they stand.
@@ -40,6 +55,8 @@ class PolicyRule(NamedTuple):
     location: Location
     # A rule may have parts that are reached one by one, such as each of its roles.
     part: str = ""
+    # Only a rule that may keep somebody out has them, since its loss can widen access.
+    terms: RuleTerms | None = None
 
     @property
     def key(self) -> Hashable:
@@ -120,7 +137,11 @@ async def unreached_rules(
         old = await module.tracer(baseline._replace(other=candidate))
         new = await module.tracer(candidate._replace(other=baseline))
         added, removed = changed_rules(old.rules, new.rules)
-        unreached = _by_rule(await _unreached(engine, new, added, requests), is_removed=False)
+        untested = await _unreached(engine, new, added, requests)
+        # Where the new rule is reported, the one that it may replace is not reported too.
+        reported = {(rule.name, rule.part) for rule in untested} - _fewer(old.rules, new.rules)
+        removed = [rule for rule in removed if (rule.name, rule.part) not in reported]
+        unreached = _by_rule(untested, is_removed=False)
         unreached += _by_rule(await _unreached(engine, old, removed, requests), is_removed=True)
     except InputError as error:
         return RuleCoverage(failure=str(error), fix="Correct that file, and run this again.")
@@ -136,8 +157,24 @@ def changed_rules(old: Sequence[PolicyRule], new: Sequence[PolicyRule]) -> tuple
     added = [rule for rule in new if rule.key not in old_keys]
     gone = [rule for rule in old if rule.key not in new_keys]
     # Where more rules of a name go than come, nobody can tell which of them were changed.
-    lost = Counter((rule.name, rule.part) for rule in gone) - Counter((rule.name, rule.part) for rule in added)
-    return added, [rule for rule in gone if lost[rule.name, rule.part]]
+    fewer, removed = _fewer(old, new), []
+    successors = defaultdict(list)
+    for rule in added:
+        successors[rule.name, rule.part].append(rule.terms)
+    for rule in gone:
+        others = successors[rule.name, rule.part]
+        edits = [terms for terms in others if rule.terms and rule.terms.is_edited_into(terms)]
+        if (rule.name, rule.part) in fewer or (rule.terms and not edits):
+            removed.append(rule)
+        elif edits:
+            others.remove(rule.terms if rule.terms in edits else edits[0])
+    return added, removed
+
+
+def _fewer(old: Sequence[PolicyRule], new: Sequence[PolicyRule]) -> set[tuple[str, str]]:
+    """Returns each name and part of which more rules go than come."""
+    before, after = ({rule.key: (rule.name, rule.part) for rule in rules} for rules in (old, new))
+    return set(Counter(before.values()) - Counter(after.values()))
 
 
 async def _unreached(

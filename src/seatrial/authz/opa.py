@@ -35,7 +35,7 @@ _KEYS = frozenset({"path", "input", "expect"})
 _COMMENT_KEYS = frozenset({"name", "description", "comment"})
 _LOG_KEYS = frozenset({"decision_id", "result", "labels", "timestamp", "erased", "masked"})
 # The names by which policies conventionally say yes, and say no.
-_ALLOWING = ("allow", "allowed", "permit", "permitted", "authorized", "decision")
+ALLOWING = ("allow", "allowed", "permit", "permitted", "authorized", "decision")
 DENYING = ("deny", "denied", "violation", "violations")
 _ENVELOPE = frozenset({"result", "decision_id", "warning", "metrics", "provenance", "explanation"})
 
@@ -107,12 +107,12 @@ def allows(name: str, value: Any) -> bool:
     if isinstance(value, dict):
         return _document_allows(value)
     if isinstance(value, str):
-        return value.lower() in _ALLOWING
+        return value.lower() in ALLOWING
     return value is True or (isinstance(value, list) and bool(value))
 
 
 def _document_allows(document: Json) -> bool:
-    if results := [allows(name, document[name]) for name in (*_ALLOWING, *DENYING) if name in document]:
+    if results := [allows(name, document[name]) for name in (*ALLOWING, *DENYING) if name in document]:
         return all(results)
     return any(allows(name, value) for name, value in document.items() if isinstance(value, bool | dict))
 

@@ -40,7 +40,7 @@ _OUTSIDE = frozenset({("http", "send"), ("net", "lookup_ip_addr"), ("opa", "runt
 
 
 def is_input(path: str) -> bool:
-    return path.endswith((".rego", ".manifest", *opa_data.SUFFIXES))
+    return path.endswith((".rego", ".manifest", ".tar.gz", *opa_data.SUFFIXES))
 
 
 @contextlib.asynccontextmanager
@@ -50,7 +50,7 @@ async def start(
     async with contextlib.AsyncExitStack() as stack:
         old, new = await together(_serve(baseline, stack), _serve(candidate, stack))
         entries: Iterator[RequestEntry] = read_all(opa, requests)
-        findings, review = list[Finding](), _Review(new)
+        findings, review = list(opa_data.unread_changes(old, new)), _Review(new)
         if candidate.uses_tests:
             tests = await opa_tests.requests_of_tests(old, new)
             logs = [read_all(opa, side.source.request_files(is_request_log)) for side in (baseline, candidate)]

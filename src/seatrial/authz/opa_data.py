@@ -14,12 +14,16 @@ from seatrial.authz import rego
 from seatrial.authz.decisions import ABSENT, DecisionRequest, exact_json
 from seatrial.authz.http import CallError
 from seatrial.authz.launch import changed_files
-from seatrial.authz.opa_tests import ServedPolicy
+from seatrial.authz.opa_tests import ServedPolicy, bundle_flag
+from seatrial.authz.policy_source import PolicySource
 from seatrial.authz.report import finding_about
+from seatrial.authz.unread import changed_unread, unread_finding, unread_mapping
 from seatrial.model.document import Location
+from seatrial.model.errors import SeatrialError
 from seatrial.model.findings import Finding
 from seatrial.model.rules.authz import POLICY_RULE_UNREACHED
 from seatrial.model.text import pluralize
+from seatrial.sources.files import archive_files
 
 SUFFIXES = (".json", ".yaml", ".yml")
 _MOST_TRIES = 2000
@@ -66,6 +70,41 @@ async def unreached_data(
         location = Location(source.shown(file))
         findings.append(finding_about(name, POLICY_RULE_UNREACHED, message, fix, location=location, variant=name))
     return findings
+
+
+def unread_changes(baseline: ServedPolicy, candidate: ServedPolicy) -> Iterator[Finding]:
+    """OPA loads hidden data and archives too. Most hidden files are other tools', and no rule refers to their keys."""
+    old, new = baseline.launch.source, candidate.launch.source
+    is_bundle, documents = bundle_flag(candidate.launch), _documents_read(candidate)
+    for path in changed_unread(old, new):
+        *folders, name = path.split("/")
+        if name.endswith(".tar.gz"):
+            if not is_bundle and _unpacked(old, path) != _unpacked(new, path):
+                yield unread_finding(old, new, path, "OPA loads an archive in its folder", "Unpack it")
+        elif name.endswith(".rego"):
+            yield unread_finding(old, new, path, "it lies in a folder such as node_modules", "Move it")
+        elif name.endswith(SUFFIXES) and (not is_bundle or name.startswith("data.")):
+            if is_bundle and folders:  # A bundle drops the dots at the start of a path.
+                folders[0] = folders[0].lstrip(".")
+            before, after = unread_mapping(old, path), unread_mapping(new, path)
+            keys = [
+                key
+                for key in before | after
+                if exact_json(before.get(key, ABSENT)) != exact_json(after.get(key, ABSENT))
+            ]
+            # The folder alone stands for a file that holds no mapping.
+            places = [(*folders, key) for key in keys] if before or after or not folders else [tuple(folders)]
+            if any(_starts_alike(place, document) for place in places for document in documents):
+                cause = "OPA loads a hidden file too, and a rule refers to its data"
+                yield unread_finding(old, new, path, cause, "Give it a path that is not hidden")
+
+
+def _unpacked(source: PolicySource, path: str) -> dict[str, bytes] | bytes | None:
+    """An archive that is only packed again has other bytes."""
+    try:
+        return dict(archive_files(source.unread[path])) if path in source.unread else None
+    except (SeatrialError, OSError):
+        return source.unread[path]
 
 
 def _documents_read(policy: ServedPolicy) -> list[rego.Path]:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from seatrial.authz import rego
-from seatrial.authz.coverage import PolicyRule, RunningPolicy
+from seatrial.authz.coverage import PolicyRule, RuleTerms, RunningPolicy
 from seatrial.authz.decisions import DecisionRequest, exact_json
 from seatrial.authz.http import CallError
-from seatrial.authz.opa import OpaClient
+from seatrial.authz.opa import ALLOWING, OpaClient
 from seatrial.model.document import Json, Location, as_dict
 from seatrial.model.errors import SeatrialError
 
@@ -39,13 +39,18 @@ class CompiledRule(NamedTuple):
 
     def references(self) -> Iterator[rego.Path]:
         """Yields the fixed steps of each reference in the rule, such as ("data", "authz", "allow")."""
-        pending: list[Any] = [self.ast]
-        while pending:
-            node = pending.pop()
-            if isinstance(node, dict) and node.get("type") == "ref":
-                yield _fixed_steps(node["value"])
-            if isinstance(node, dict | list):
-                pending += node.values() if isinstance(node, dict) else node
+        return map(_fixed_steps, _values(self.ast, "ref"))
+
+
+def _values(ast: Any, kind: str) -> Iterator[Any]:
+    """Yields the value of each term of a kind."""
+    pending = [ast]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and node.get("type") == kind:
+            yield node["value"]
+        if isinstance(node, dict | list):
+            pending += node.values() if isinstance(node, dict) else node
 
 
 async def read_modules(service: OpaClient) -> list[Json]:
@@ -55,7 +60,8 @@ async def read_modules(service: OpaClient) -> list[Json]:
         raise SeatrialError(f"OPA does not list its policies ({error.answer.error})") from None
     if not isinstance(modules, list) or not all(as_dict(module).keys() >= {"id", "raw", "ast"} for module in modules):
         raise SeatrialError("OPA's list of policies is not understood")
-    return modules
+    # They come in no fixed order.
+    return sorted(modules, key=lambda module: module["id"])
 
 
 def compiled_rules(modules: Sequence[Json]) -> list[CompiledRule]:
@@ -155,8 +161,14 @@ def _branches(compiled: CompiledRule, file: str) -> Iterator[PolicyRule]:
     lines = itertools.chain(compiled.lines, itertools.repeat(compiled.lines[-1]))
     while branch:
         meaning += meaning_of(branch)
-        yield PolicyRule(name, meaning, Location(file, next(lines)))
+        terms = None if compiled.path[-1] in ALLOWING else _terms(branch.get("body"))
+        yield PolicyRule(name, meaning, Location(file, next(lines)), terms=terms)
         branch = branch.get("else", {})
+
+
+def _terms(body: Any) -> RuleTerms:
+    fields = (path for path in map(_fixed_steps, _values(body, "ref")) if path[0] in ("input", "data"))
+    return RuleTerms(frozenset(fields), frozenset(_values(body, "string")))
 
 
 def meaning_of(ast: Json) -> bytes:

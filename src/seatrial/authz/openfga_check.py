@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from seatrial.authz import openfga
 from seatrial.authz.compare import requests_of_both
@@ -15,10 +15,13 @@ from seatrial.authz.http import JsonClient
 from seatrial.authz.launch import TIMEOUT, EngineLaunch, StartedEngines, answers_at
 from seatrial.authz.openfga import OpenFgaClient
 from seatrial.authz.openfga_datastore import calling, create_store, write_model, write_tuples
-from seatrial.authz.openfga_model import Model, read_model, store_files
+from seatrial.authz.openfga_model import Model, models_in, read_model, store_files
 from seatrial.authz.openfga_requests import TUPLE_KEY, tuples_of
-from seatrial.authz.policy_source import is_request_log
-from seatrial.authz.request_files import RequestFile
+from seatrial.authz.policy_source import PolicySource, is_request_log
+from seatrial.authz.request_files import RequestFile, in_memory
+from seatrial.authz.unread import unread_finding
+from seatrial.model.errors import InputError
+from seatrial.model.findings import Finding
 
 PROGRAM, PACKAGE = "openfga", None
 INSTALL = "Get it from OpenFGA's releases, or with `go install github.com/openfga/openfga/cmd/openfga@VERSION`."
@@ -46,7 +49,41 @@ async def start(
         if candidate.uses_tests:
             old_tests, new_tests = (read_all(openfga, _tests(side)) for side in (baseline, candidate))
             entries = requests_of_both(old_tests, itertools.chain(entries, new_tests))
-        yield StartedEngines(old, new, entries)
+        yield StartedEngines(old, new, entries, await _other_models(baseline.source, candidate.source, new.service))
+
+
+async def _other_models(baseline: PolicySource, candidate: PolicySource, client: OpenFgaClient) -> list[Finding]:
+    """Only one model of a source runs. Another may be the one that is deployed, so it must not change on its own."""
+    old, new = ({**side.files, **side.unread} for side in (baseline, candidate))
+    old_files = {file.name: file for file in in_memory(old)}
+    running = {(await client.pinned(client.store)).model.digest}
+    findings = []
+    with calling(f"load {candidate.name}"):
+        for file in in_memory(new):
+            # A module changes the model of an fga.mod that stays as it is.
+            if old.get(file.name) == new[file.name] and not file.name.endswith("fga.mod"):
+                continue
+            if not (digests := await _digests(client, [file]) - running):
+                continue
+            # A new file may only have moved.
+            before = [old_files[file.name]] if file.name in old else old_files.values()
+            if digests - await _digests(client, before):
+                cause = "it holds a model that differs from the one that was run"
+                fix = "Make the models alike, or give this file as the source"
+                findings.append(unread_finding(baseline, candidate, file.name, cause, fix))
+    return findings
+
+
+async def _digests(client: OpenFgaClient, files: Iterable[RequestFile]) -> set[str]:
+    """The server brings each spelling of a model into one form. What it cannot load lets nobody in."""
+    digests = set()
+    for file in files:
+        with contextlib.suppress(InputError):
+            for model in models_in(file):
+                with contextlib.suppress(SchemaRefusedError):
+                    store = await write_model(client, await create_store(client.http, "other"), model)
+                    digests.add(store.model.digest)
+    return digests
 
 
 def _tests(launch: EngineLaunch) -> list[RequestFile]:

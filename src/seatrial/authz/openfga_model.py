@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -117,6 +117,15 @@ def read_model(files: Sequence[RequestFile], where: str) -> Model:
         if models:
             return models[0]
     raise InputError(where, None, "holds no OpenFGA model: a .fga file, an fga.mod, a store file or a model in JSON")
+
+
+def models_in(file: RequestFile) -> list[Model]:
+    """Returns the whole models of one file, whether or not `read_model` would take them. A module is none."""
+    if file.name.endswith(".fga"):
+        parsed = parse_dsl(file.text(), file.name)
+        return [] if parsed.module else [_whole_model(parsed, file.name)]
+    files = [replace(file, may_hold_requests=True)]
+    return [*_modular_models(files), *_inline_models(files), *_json_models(files)]
 
 
 def store_files(files: Iterable[RequestFile]) -> Iterator[tuple[RequestRecord, RequestFile]]:

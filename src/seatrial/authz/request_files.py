@@ -9,12 +9,13 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from seatrial.authz.decisions import is_too_deep, parse_json
+from seatrial.authz.links import may_read, refuse_tracked_link
 from seatrial.model import limits
 from seatrial.model.document import Origin
 from seatrial.model.errors import InputError, LimitError, SeatrialError
@@ -126,28 +127,44 @@ class RequestFile:
             raise InputError(self.name, None, f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def on_disk(paths: Sequence[str]) -> list[RequestFile]:
-    """Each path is a file, a folder or `-`."""
+def on_disk(paths: Sequence[str], policies: Sequence[Path] = ()) -> list[RequestFile]:
+    """Each path is a file, a folder or `-`. A link or a `..` may lead into the folder of any, or into `policies`."""
     files = []
+    named = [Path(text) for text in paths if text != "-"]
+    folders = [
+        *policies,
+        *(path if path.is_dir() else path.parent for path in named if path.exists()),
+    ]
     for text in paths:
         path = Path(text)
+        refuse_tracked_link(path)
         if text == "-":
             files.append(RequestFile("<stdin>", lambda: sys.stdin.buffer, lambda _: None))
         elif path.is_dir():
             found = sorted(file for file in path.rglob("*") if file.is_file())
-            files += [_on_disk(file, not _OTHER_FILE(file.relative_to(path).as_posix())) for file in found]
+            files += [_on_disk(file, folders, not _OTHER_FILE(file.relative_to(path).as_posix())) for file in found]
         elif path.exists():
-            files.append(_on_disk(path, True))
+            files.append(replace(_on_disk(path, folders, True), open=partial(_open, path)))
         else:
             raise SeatrialError(f"{text}: no such file or folder")
     return files
 
 
-def _on_disk(path: Path, may_hold_requests: bool) -> RequestFile:
+def _on_disk(path: Path, folders: Sequence[Path], may_hold_requests: bool) -> RequestFile:
     def sibling(relative: str) -> RequestFile | None:
-        return _on_disk(path.parent / relative, False) if (path.parent / relative).is_file() else None
+        return _on_disk(path.parent / relative, folders, False) if (path.parent / relative).is_file() else None
 
-    return RequestFile(str(path), lambda: path.open("rb"), sibling, may_hold_requests)
+    def opened() -> IO[bytes]:
+        if not may_read(path, folders):
+            cause = "leads out of the folder of requests, to what git does not track here; copy the file into it"
+            raise InputError(str(path), None, cause)
+        return _open(path)
+
+    return RequestFile(str(path), opened, sibling, may_hold_requests)
+
+
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def in_memory(contents: Mapping[str, bytes]) -> list[RequestFile]:

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import posixpath
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -27,8 +27,10 @@ from seatrial.authz.launch import TIMEOUT, EngineLaunch, StartedEngines, togethe
 from seatrial.authz.policy_source import PolicySource, is_request_log
 from seatrial.authz.request_files import RequestFile, RequestRecord
 from seatrial.authz.spicedb_rules import ValidationDatastores, schema_rules
+from seatrial.authz.unread import changed_unread, unread_finding, unread_mapping
 from seatrial.model.document import Location, as_dict
 from seatrial.model.errors import InputError, SeatrialError
+from seatrial.model.findings import Finding
 
 PROGRAM, PACKAGE = "spicedb", None
 INSTALL = "Get the binary from SpiceDB's releases, and put it on PATH or name it with --baseline-program."
@@ -99,7 +101,25 @@ async def start(
             read_all(spicedb, plain),
         )
         unchecked = ["the stored relationships, of which the new schema refuses some in the old tests"]
-        yield StartedEngines(policies[1], policies[0], entries, not_checked=unchecked if refused[0] else [])
+        hidden = list(_hidden_schemas(baseline.source, candidate.source, schemas[1]))
+        yield StartedEngines(policies[1], policies[0], entries, hidden, unchecked if refused[0] else [])
+
+
+def _hidden_schemas(baseline: PolicySource, candidate: PolicySource, running: _Schema) -> Iterator[Finding]:
+    def text(source: PolicySource, path: str) -> str:
+        if path.endswith(".zed"):
+            return source.unread.get(path, b"").decode(errors="replace")
+        return str(unread_mapping(source, path).get("schema", ""))
+
+    for path in changed_unread(baseline, candidate):
+        new = _meaning(text(candidate, path))
+        if new and new not in (_meaning(text(baseline, path)), _meaning(running.text)):
+            cause = "it is a hidden file with a schema that differs from the one that was run"
+            yield unread_finding(baseline, candidate, path, cause, "Give this file as the source")
+
+
+def _meaning(schema: str) -> set[Hashable]:
+    return {rule.key for rule in schema_rules({"": schema.encode()})}
 
 
 def _tests(
@@ -184,8 +204,7 @@ def _schema(source: PolicySource, files: list[_ValidationFile]) -> _Schema:
     if not schemas:
         raise SeatrialError(f"{source.name} has no schema: no .zed file, and no validation file with `schema`")
     for other in schemas[1:]:
-        first, second = ({rule.key for rule in schema_rules({"": one.text.encode()})} for one in (schemas[0], other))
-        if first != second:
+        if _meaning(other.text) != _meaning(schemas[0].text):
             raise InputError(other.file, None, f"its schema is not that of {schemas[0].file}; --ignore one of them")
     return schemas[0]
 

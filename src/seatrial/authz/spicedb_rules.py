@@ -1,6 +1,7 @@
 """The permissions, relations and caveats of a SpiceDB schema, and those that its debug trace of a check shows.
 
-Each operand of a permission is a part of it, and is reached where it holds for the subject. A result from SpiceDB's
+Each operand of a permission is a part of it, and is reached where it holds for the subject. Each subject type of a
+relation is a part too, and is reached where a relationship of that type leads to the subject. A result from SpiceDB's
 dispatch cache has no trace below it, so the cache should be off.
 """
 
@@ -8,6 +9,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import grpc
@@ -48,6 +50,16 @@ class ValidationDatastores:
         for client, requests in itertools.groupby(batch, self.client_for):
             answers += await client.ask(list(requests))
         return answers
+
+
+class _Hop(NamedTuple):
+    """A relationship that a check has used, if it exists."""
+
+    kind: str
+    resource: str
+    relation: str
+    subject_kind: str
+    subject: str
 
 
 class _Operation(NamedTuple):
@@ -109,6 +121,8 @@ class _SchemaReader:
                 kind += f" {self._take()} {self._take()}"
             kinds.append(kind)
         yield PolicyRule(name, frozenset(kinds), location)
+        for kind in kinds:
+            yield PolicyRule(name, None, location, f"[{re.sub(' ([#:]) ', itemgetter(1), kind)}]")
 
     def _permission(self, name: str, location: Location) -> Iterator[PolicyRule]:
         while self._take() not in ("=", ""):
@@ -165,8 +179,14 @@ class _SpiceDbTracer:
     def __init__(self, policy: RunningPolicy) -> None:
         self._service, self.rules = policy.service, schema_rules(policy.files)
         self._named: dict[str, list[PolicyRule]] = defaultdict(list)
+        # A trace does not show a relationship. Each costs a call, so only changed subject types are looked for.
+        self._subject_types: dict[str, dict[str, PolicyRule]] = defaultdict(dict)
+        unchanged = {rule.key for rule in schema_rules(policy.other.files)} if policy.other else set()
         for rule in self.rules:
-            self._named[rule.name].append(rule)
+            if not rule.part.startswith("["):
+                self._named[rule.name].append(rule)
+            elif rule.key not in unchanged:
+                self._subject_types[rule.name][rule.part] = rule
 
     async def reached(self, batch: Sequence[DecisionRequest]) -> set[PolicyRule]:
         reached: set[PolicyRule] = set()
@@ -185,7 +205,29 @@ class _SpiceDbTracer:
             if not reply.HasField("debug_trace"):
                 raise SeatrialError("this release of SpiceDB gives no trace")
             reached.update(self._in_trace(reply.debug_trace.check, {request.body["permission"]}))
+            for hop in dict.fromkeys(self._hops(reply.debug_trace.check) if self._subject_types else ()):
+                waiting = self._subject_types.get(f"{hop.kind}#{hop.relation}", {})
+                if any(_NAMES(part)[0] == _NAMES(hop.subject_kind)[0] for part in waiting):
+                    stored = await _stored_types(client, hop)
+                    reached.update(waiting.pop(part) for part in stored if part in waiting)
         return reached
+
+    def _hops(self, step: Any) -> Iterator[_Hop]:
+        """An arrow is not in the trace, so its relation comes from the permission's operands."""
+        kind, holding = step.resource.object_type, [one for one in step.sub_problems.traces if one.result in _HOLDS]
+        ends = []
+        if step.permission_type == CheckDebugTrace.PERMISSION_TYPE_RELATION and step.result in _HOLDS:
+            subject = step.subject.object
+            ends += [(step.permission, subject.object_type, f"{subject.object_id},*")]
+            ends += [(step.permission, one.resource.object_type, one.resource.object_id) for one in holding]
+        for rule, one in itertools.product(self._rules(kind, step.permission), holding):
+            if _NAMES(rule.part)[1:] and self._is_operand(rule.part, step.resource, one):
+                ends.append((_NAMES(rule.part)[0], one.resource.object_type, one.resource.object_id))
+        for relation, subject_kind, subjects in ends:
+            for resource, name in itertools.product(step.resource.object_id.split(","), subjects.split(",")):
+                yield _Hop(kind, resource, relation, subject_kind, name)
+        for one in step.sub_problems.traces:
+            yield from self._hops(one)
 
     def _in_trace(self, step: Any, asked: set[str]) -> Iterator[PolicyRule]:
         """`asked` holds the names by which the step above may have come to this one."""
@@ -199,6 +241,8 @@ class _SpiceDbTracer:
         for rule in rules:
             if not rule.part or any(self._is_operand(rule.part, step.resource, one) for one in holding):
                 yield rule
+                if _NAMES(rule.part)[1:]:  # An arrow also reaches the relation that it follows.
+                    yield from self._rules(definition, _NAMES(rule.part)[0])
         subjects = self._subject_words(definition, step.permission)
         if step.result == CheckDebugTrace.PERMISSIONSHIP_CONDITIONAL_PERMISSION:
             # The trace names no caveat where it combines several.
@@ -238,6 +282,31 @@ class _SpiceDbTracer:
         """Returns the types and the caveats that a relation names."""
         meanings = (rule.meaning for rule in self._rules(definition, relation))
         return {word for kinds in meanings if isinstance(kinds, frozenset) for kind in kinds for word in kind.split()}
+
+
+async def _stored_types(client: spicedb.SpiceDbClient, hop: _Hop) -> list[str]:
+    """Returns the subject type of each such relationship, as the part of a rule."""
+    wanted = v1.RelationshipFilter(
+        resource_type=hop.kind,
+        optional_resource_id=hop.resource,
+        optional_relation=hop.relation,
+        optional_subject_filter=v1.SubjectFilter(subject_type=hop.subject_kind, optional_subject_id=hop.subject),
+    )
+    call = v1.ReadRelationshipsRequest(consistency=client.snapshot.consistency, relationship_filter=wanted)
+    try:
+        found = [reply.relationship async for reply in client.permissions.ReadRelationships(call, **client.options)]
+    except grpc.aio.AioRpcError as error:
+        raise SeatrialError(f"SpiceDB gives no relationships ({spicedb.failure(error).error})") from None
+    return list(map(_subject_type, found))
+
+
+def _subject_type(relationship: Any) -> str:
+    subject = relationship.subject
+    text = subject.object.object_type + (":*" if subject.object.object_id == "*" else "")
+    text += f"#{subject.optional_relation}" if subject.optional_relation else ""
+    traits = [relationship.optional_caveat.caveat_name] if relationship.optional_caveat.caveat_name else []
+    traits += ["expiration"] if relationship.HasField("optional_expires_at") else []
+    return f"[{text} with {' and '.join(traits)}]" if traits else f"[{text}]"
 
 
 async def tracer(policy: RunningPolicy) -> _SpiceDbTracer:

@@ -66,7 +66,8 @@ COMPARISON_INCOMPLETE = Rule(
     Severity.WARNING,
     meaning=(
         "Some of the requests in the files could not be asked, such as those with masked input and tests that need "
-        "Rego, or the baseline and the candidate are one service. A change of those decisions would not show."
+        "Rego, a changed file of the policy was not compared, or the baseline and the candidate are one service. "
+        "A change of those decisions would not show."
     ),
     advice="Write those requests out as JSON Lines, or leave them out of the files.",
     unverified=True,
