@@ -15,7 +15,7 @@ bytecode: .venv/.installed-dev
 	$(BIN)/python -m compileall -q src
 
 test: bytecode
-	$(BIN)/pytest -q -n 4 $(BY_FILE)
+	$(BIN)/pytest -q -n 5 $(BY_FILE)
 
 test-oldest: bytecode
 	$(BIN)/pytest -q -n 3 $(BY_FILE) --seatrial-kube-version 1.25 $(OF_THE_SERVER)
