@@ -98,7 +98,9 @@ def test_a_schema_is_tried_on_a_copy_and_written_only_when_it_may_be(shop, datas
         assert shop.reaches("Failed")["rollout"]["reason"] == "SchemaRefused"
 
         declare_schema(shop, WIDER)
-        (difference,) = shop.reaches("Held")["comparison"]["differences"]
+        comparison = shop.reaches("Held")["comparison"]
+        (difference,) = comparison["differences"]
+        assert not comparison.get("unreached"), "the outcast's request reaches the ban that is removed"
         assert (difference["rule"], json.loads(difference["request"])["subject"]) == ("access-widened", "user:outcast")
         assert not service.allows(OUTCAST)
 

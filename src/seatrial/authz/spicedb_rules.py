@@ -19,6 +19,7 @@ from authzed.api.v1.debug_pb2 import CheckDebugTrace
 from seatrial.authz import spicedb
 from seatrial.authz.coverage import PolicyRule, RunningPolicy
 from seatrial.authz.decisions import DecisionRequest, DecisionResult
+from seatrial.authz.spicedb_schema import SpiceDbDatastore
 from seatrial.model import limits
 from seatrial.model.document import Location
 from seatrial.model.errors import InputError, SeatrialError
@@ -177,7 +178,8 @@ def _operands(expression: _Operation | str, context: str) -> Iterator[tuple[str,
 
 class _SpiceDbTracer:
     def __init__(self, policy: RunningPolicy) -> None:
-        self._service, self.rules = policy.service, schema_rules(policy.files)
+        self._service: ValidationDatastores | SpiceDbDatastore = policy.service
+        self.rules = schema_rules(policy.files)
         self._named: dict[str, list[PolicyRule]] = defaultdict(list)
         # A trace does not show a relationship. Each costs a call, so only changed subject types are looked for.
         self._subject_types: dict[str, dict[str, PolicyRule]] = defaultdict(dict)
@@ -191,9 +193,7 @@ class _SpiceDbTracer:
     async def reached(self, batch: Sequence[DecisionRequest]) -> set[PolicyRule]:
         reached: set[PolicyRule] = set()
         for request in batch:
-            client = (
-                self._service.client_for(request) if isinstance(self._service, ValidationDatastores) else self._service
-            )
+            client = self._service.client_for(request)
             call = v1.CheckPermissionRequest(consistency=client.snapshot.consistency, with_tracing=True)
             spicedb.fill_check(call, request)
             try:

@@ -28,6 +28,9 @@ class SpiceDbDatastore:
     def __init__(self, client: SpiceDbClient) -> None:
         self.client = client
 
+    def client_for(self, request: DecisionRequest) -> SpiceDbClient:
+        return self.client
+
     async def ask(self, batch: Sequence[DecisionRequest]) -> list[DecisionResult]:
         return await self.client.ask(batch)
 
