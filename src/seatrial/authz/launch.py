@@ -8,7 +8,6 @@ import importlib
 import os
 import re
 import shutil
-import socket
 import subprocess
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -151,10 +150,6 @@ class EngineLaunch:
         for path, content in files.items():
             (self.folder / name / path).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name / path).write_bytes(content)
-
-    def port(self) -> int:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            return int(server.getsockname()[1])
 
     def start(
         self, arguments: Sequence[str], sockets: untrusted.Sockets, env: Mapping[str, str] | None = None

@@ -31,6 +31,7 @@ from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.findings import Finding, Severity
 from seatrial.model.rules.authz import COMPARISON_INCOMPLETE, DECISION_CHANGED
 from seatrial.model.text import join_names, pluralize, shorten
+from seatrial.sandbox.control_plane import free_port
 
 PROGRAM, PACKAGE, INSTALL = "opa", "opa", ""
 VERSION_ARGUMENTS = ("version",)
@@ -65,7 +66,7 @@ async def start(
 
 
 async def _serve(launch: EngineLaunch, stack: contextlib.AsyncExitStack) -> opa_tests.ServedPolicy:
-    address = f"127.0.0.1:{launch.port()}"
+    address = f"127.0.0.1:{free_port()}"
     ours = ["--server", f"--addr={address}", "--skip-version-check", "--log-level=error"]
     process = launch.start(["run", *launch.flags, *ours, *opa_tests.bundle_flag(launch), POLICY], "listen")
     client = await stack.enter_async_context(opa.connect(Endpoint(address, timeout=TIMEOUT)))

@@ -22,6 +22,7 @@ from seatrial.authz.request_files import RequestFile, in_memory
 from seatrial.authz.unread import unread_finding
 from seatrial.model.errors import InputError
 from seatrial.model.findings import Finding
+from seatrial.sandbox.control_plane import free_port
 
 PROGRAM, PACKAGE = "openfga", None
 INSTALL = "Get it from OpenFGA's releases, or with `go install github.com/openfga/openfga/cmd/openfga@VERSION`."
@@ -96,11 +97,11 @@ async def _running(
     launch: EngineLaunch, requests: Sequence[RequestFile], is_candidate: bool = False
 ) -> AsyncIterator[RunningPolicy]:
     model = read_model(launch.source.request_files(), launch.source.name)
-    address, key = f"127.0.0.1:{launch.port()}", secrets.token_hex()
+    address, key = f"127.0.0.1:{free_port()}", secrets.token_hex()
     # A busy machine must not fail a check.
     arguments = ["run", "--log-level=error", f"--request-timeout={TIMEOUT}s", *launch.flags]
     arguments += [f"--{part}-enabled=false" for part in ("playground", "metrics", "profiler", "trace")]
-    arguments += [f"--http-addr={address}", f"--grpc-addr=127.0.0.1:{launch.port()}"]
+    arguments += [f"--http-addr={address}", f"--grpc-addr=127.0.0.1:{free_port()}"]
     arguments += ["--datastore-engine=memory", "--authn-method=preshared"]
     # Its HTTP server connects to its own gRPC server. A model cannot do any I/O.
     process = launch.start(arguments, "network", {"OPENFGA_AUTHN_PRESHARED_KEYS": key})

@@ -31,6 +31,7 @@ from seatrial.authz.unread import changed_unread, unread_finding, unread_mapping
 from seatrial.model.document import Location, as_dict
 from seatrial.model.errors import InputError, SeatrialError
 from seatrial.model.findings import Finding
+from seatrial.sandbox.control_plane import free_port
 
 PROGRAM, PACKAGE = "spicedb", None
 INSTALL = "Get the binary from SpiceDB's releases, and put it on PATH or name it with --baseline-program."
@@ -210,7 +211,7 @@ def _schema(source: PolicySource, files: list[_ValidationFile]) -> _Schema:
 
 
 async def _serve(launch: EngineLaunch) -> str:
-    port = launch.port()
+    port = free_port()
     ours = [f"--grpc-addr=127.0.0.1:{port}", "--readonly-grpc-enabled=false", "--skip-release-check"]
     process = launch.start(["serve-testing", "--log-level=error", *launch.flags, *ours], "listen")
 
