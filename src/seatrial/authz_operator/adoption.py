@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from seatrial.authz_operator import desired, gate, lockouts
 from seatrial.authz_operator.comparison import RevisionClient
 from seatrial.authz_operator.errors import BlockedError
-from seatrial.authz_operator.health import is_sidecar, ready_pods
+from seatrial.authz_operator.health import ready_pods
 from seatrial.authz_operator.managed_service import ManagedService
 from seatrial.authz_operator.names import PODS_LABEL, RESOURCES, SERVICE_LABEL
 from seatrial.authz_operator.revision import RevisionData
@@ -16,6 +16,7 @@ from seatrial.authz_operator.service_ports import port_key, service_spec, target
 from seatrial.authz_operator.sources import SourceRef, references
 from seatrial.authz_operator.spec import ServiceSpec
 from seatrial.authz_operator.status import Adopted, DifferenceStatus, Phase
+from seatrial.kube.pod_settings import is_sidecar
 from seatrial.model.document import Json
 
 _ACCOUNT_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount"

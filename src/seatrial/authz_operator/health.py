@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from seatrial.authz_operator.traffic import is_gated
+from seatrial.kube.pod_settings import is_sidecar
 from seatrial.model.document import Json
 
 _FATAL_IMAGE_REASONS = ("InvalidImageName", "ErrImageNeverPull")
@@ -109,10 +110,6 @@ def job_state(job: Json, pods: list[Json]) -> JobState:
         return JobState(True, _is_true(job, "Complete"), "lost its pod")
     has_started = any("running" in container.get("state", {}) for container in containers)
     return JobState(has_started, None, _waiting(job, pods) or "its pod has not started")
-
-
-def is_sidecar(init_container: Json) -> bool:
-    return init_container.get("restartPolicy") == "Always"
 
 
 def owner_uids(data: Json) -> list[str]:

@@ -12,7 +12,7 @@ from seatrial.authz_operator.comparison import CONCURRENCY
 from seatrial.authz_operator.engines import datastore_engine
 from seatrial.authz_operator.engines.datastore import DATASTORE_URI, is_same_datastore
 from seatrial.authz_operator.errors import BlockedError, FailedError
-from seatrial.authz_operator.health import JobState, is_sidecar, job_state, owner_uids, ready_pods
+from seatrial.authz_operator.health import JobState, job_state, owner_uids, ready_pods
 from seatrial.authz_operator.managed_service import ManagedService
 from seatrial.authz_operator.names import RESOURCES, job_label, short_digest
 from seatrial.authz_operator.owned_objects import not_owned
@@ -21,6 +21,7 @@ from seatrial.authz_operator.recorded_answers import RecordedAnswers
 from seatrial.authz_operator.revision import RevisionData
 from seatrial.authz_operator.status import Phase, RevisionRef, Rollout, ServiceStatus
 from seatrial.kube.client import NO_RETRIES
+from seatrial.kube.pod_settings import is_sidecar
 from seatrial.model.document import Json
 from seatrial.model.errors import SeatrialError
 from seatrial.model.text import shorten

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from seatrial.kube.client import Client
+from seatrial.kube.pod_settings import is_sidecar
 from seatrial.model.document import Json, ObjectRef
 from seatrial.model.errors import SeatrialError, first_of
 from seatrial.model.limits import MIB
@@ -107,7 +108,7 @@ class Pod:
 
     @property
     def is_ready(self) -> bool:
-        sidecars = [one for one in self._init if _is_sidecar(one.spec)]
+        sidecars = [one for one in self._init if is_sidecar(one.spec)]
         return all(container.is_ready for container in (*sidecars, *self._main))
 
     def status(self) -> PodStatus:
@@ -174,7 +175,7 @@ class Pod:
         async with asyncio.TaskGroup() as tasks:
             sidecars, has_succeeded = [], True
             for container in self._init:
-                if _is_sidecar(container.spec):
+                if is_sidecar(container.spec):
                     sidecars.append(tasks.create_task(self._keep_running(namespaces, container, for_ever=True)))
                     await container.has_started.wait()
                 elif not await self._keep_running(namespaces, container, for_ever=False):
@@ -319,10 +320,6 @@ class Pod:
             raise CannotRunError(f"it sent more than the limit of {limits.sent_bytes // MIB:,} MiB")
         if sum(container.log.bytes_written for container in (*self._init, *self._main)) > limits.output_bytes:
             raise CannotRunError(f"it printed more than the limit of {limits.output_bytes // MIB:,} MiB")
-
-
-def _is_sidecar(container: Json) -> bool:
-    return container.get("restartPolicy") == "Always"
 
 
 def _image_path(image: Image) -> str:
